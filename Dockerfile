@@ -1,0 +1,18 @@
+# The RunPod worker. Cog builds its own image from cog.yaml.
+# The devel image has the compilers that vLLM's kernels need at run time.
+FROM nvidia/cuda:13.0.1-devel-ubuntu24.04
+
+RUN apt-get update \
+    && apt-get install -y --no-install-recommends python3 python3-dev python3-venv \
+    && rm -rf /var/lib/apt/lists/*
+RUN python3 -m venv /opt/venv
+ENV PATH=/opt/venv/bin:$PATH PYTHONUNBUFFERED=1
+
+WORKDIR /src
+COPY requirements/gpu.txt requirements/
+RUN pip install --no-cache-dir -r requirements/gpu.txt
+COPY engine engine
+COPY templates templates
+
+ENTRYPOINT ["python", "-m", "engine"]
+CMD ["runpod"]

@@ -1,0 +1,1 @@
+"""Everything that touches vLLM: its arguments, its client and its processes."""

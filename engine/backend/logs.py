@@ -1,0 +1,50 @@
+"""Keeps vLLM's log out of sight, but at hand for explaining a failure."""
+
+import logging
+import os
+import re
+import sys
+import tempfile
+import warnings
+
+_EXCEPTION = re.compile(r"^(?:ERROR .*?\] )?(?:[\w.]+\.)?(\w*(?:Error|Exception): .+)", re.MULTILINE)
+
+
+class EngineLog:
+    """Collects the log of vLLM's client and processes in a nameless file, or with `verbose` shows it."""
+
+    def __init__(self, verbose: bool) -> None:
+        self._file = tempfile.TemporaryFile("a+", buffering=1, encoding="utf-8", errors="replace")  # noqa: SIM115
+        # A name that other processes can open, though the file goes with this one.
+        self.path = None if verbose else f"/proc/{os.getpid()}/fd/{self._file.fileno()}"
+        self._handler = logging.StreamHandler(sys.stderr if verbose else self._file)
+        route_logs(self._handler)
+        if not verbose:
+            warnings.filterwarnings("ignore", module=r"(vllm|torch|transformers)\b")
+
+    def text(self) -> str:
+        self._file.seek(0)
+        return self._file.read()
+
+    def first_error(self) -> str | None:
+        """The first exception after the first error, as later ones only report that something failed."""
+        text = self.text()
+        found = _EXCEPTION.search(text, max(0, text.find("\nERROR ")))
+        return found[1][:600] if found else None
+
+    def silence(self) -> None:
+        """Stop collecting the client's log, which would grow with every bad request."""
+        if self.path:
+            self._handler.setLevel(logging.CRITICAL + 1)
+
+    def close(self) -> None:
+        self._file.close()
+
+
+def route_logs(handler: logging.Handler) -> None:
+    handler.setFormatter(logging.Formatter("%(levelname)s %(asctime)s [%(name)s] %(message)s"))
+    for name, level in (("vllm", logging.INFO), ("transformers", logging.WARNING)):
+        logger = logging.getLogger(name)
+        logger.handlers = [handler]
+        logger.propagate = False
+        logger.setLevel(level)

@@ -1,0 +1,67 @@
+"""Every change that Spout makes to vLLM 0.32's client and core. Each says when it can go."""
+
+import logging
+import os
+import queue
+import signal
+import sys
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+from vllm.v1.engine.core import EngineCoreProc
+from vllm.v1.engine.logprobs import LogprobsProcessor
+
+from .lifetime import die_with_parent
+from .logs import route_logs
+
+PAIRED = "spout_paired"
+_PARTNER_WAIT_SECONDS = 0.01
+
+_run_core = EngineCoreProc.run_engine_core
+_handle_request = EngineCoreProc._handle_client_request
+_update_logprobs = LogprobsProcessor._update_sample_logprobs
+
+
+def install(log_path: str | None) -> None:
+    """Call just before vLLM starts its core process."""
+    EngineCoreProc.run_engine_core = partial(_core_main, os.getpid(), log_path)
+    LogprobsProcessor._update_sample_logprobs = _keep_rows_as_arrays
+
+
+def _core_main(parent: int, log_path: str | None, **arguments: Any) -> None:
+    """The start of the core process. It can go once vLLM has a hook there."""
+    # Its own session keeps Ctrl-C and a group's SIGTERM from it: we decide when it ends.
+    os.setsid()
+    signal.set_wakeup_fd(-1)
+    die_with_parent(parent)
+
+    output = os.open(log_path, os.O_WRONLY | os.O_APPEND) if log_path else 2
+    os.dup2(output, 1)
+    os.dup2(output, 2)
+    # A fork inherits its parent's streams, and Cog's lead nowhere from here.
+    stream = open(2, "w", buffering=1, errors="replace", closefd=False)  # noqa: SIM115
+    vars(sys).update(stdout=stream, stderr=stream)
+    route_logs(logging.StreamHandler(stream))
+    # The core's own workers are vLLM's business, and log to the descriptors above.
+    os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "spawn"
+
+    EngineCoreProc._handle_client_request = _wait_for_partner
+    _run_core(**arguments)
+
+
+def _wait_for_partner(core: Any, kind: Any, request: Any) -> None:
+    """Put both halves of a mix in one step. It can go once vLLM can add several requests at once."""
+    _handle_request(core, kind, request)
+    params = getattr(request[0], "sampling_params", None) if isinstance(request, tuple) else None
+    if params and params.extra_args and PAIRED in params.extra_args and core.input_queue.empty():
+        with suppress(queue.Empty):
+            _handle_request(core, *core.input_queue.get(timeout=_PARTNER_WAIT_SECONDS))
+
+
+def _keep_rows_as_arrays(processor: Any, arrays: Any) -> None:
+    """vLLM copies a whole row item by item, on the event loop. It can go once vLLM returns arrays."""
+    if processor.num_logprobs == -1 and processor.tokenizer is None:
+        processor.logprobs.token_ids, processor.logprobs.logprobs = arrays[0][0], arrays[1][0]
+    else:
+        _update_logprobs(processor, arrays)

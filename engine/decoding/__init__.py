@@ -1,0 +1,1 @@
+"""Ways to step a request. Each is an async generator of lists of new token ids."""

@@ -1,0 +1,83 @@
+"""`spout run --batch`: a JSON Lines file in, a record for each line out, in the same order."""
+
+import json
+import sys
+from collections import deque
+from collections.abc import Iterator
+from typing import TextIO
+
+from tqdm import tqdm
+
+from ...core import Engine
+from ...request import MAX_BODY_BYTES, EngineError, Json, Request, RequestError, SpoutError, parse_json, with_defaults
+from ...settings import Settings
+from ...stream import Stream, join
+from .run import check_utf8, open_input
+
+
+def run_batch(settings: Settings, defaults: Json, name: str) -> int:
+    """Flags are defaults for every line. The exit status is 1 if any line failed."""
+    Request(**{"prompt": "-", "mix_prompt": "-" if "mix_alpha" in defaults else None} | defaults)  # Checks the flags.
+    with open_input(name, "batch") as file:
+        total = None
+        if file.seekable():
+            start = file.tell()
+            total = sum(1 for _ in _lines(file))
+            file.seek(start)
+        failed = 0
+        with Engine(settings) as engine, tqdm(total=total, unit=" requests") as progress:
+            for record in records(engine, file, defaults):
+                print(json.dumps(record), flush=True)
+                failed += "error" in record
+                progress.update()
+    if failed:
+        print(f"spout: {failed} of {progress.n} lines failed; their records say why", file=sys.stderr)
+    return 1 if failed else 0
+
+
+def records(engine: Engine, file: TextIO, defaults: Json) -> Iterator[Json]:
+    """Reads only a window of lines ahead of the oldest unfinished one, so memory stays flat."""
+    window: deque[tuple[Json, Stream | None]] = deque()
+    for number, line in _lines(file):
+        record: Json = {"line": number}
+        try:
+            fields = _parse(line)
+            if "id" in fields:
+                record["id"] = fields.pop("id")
+            window.append((record, engine.stream(with_defaults(fields, defaults), interval=60)))
+        except RequestError as error:
+            window.append((record | {"error": str(error)}, None))
+        if len(window) >= 8 * engine.settings.max_concurrency:
+            yield _complete(*window.popleft())
+    while window:
+        yield _complete(*window.popleft())
+
+
+def _lines(file: TextIO) -> Iterator[tuple[int, str]]:
+    """The lines that aren't blank, with their numbers. Of a line past the limit, only enough to tell."""
+    for number, line in enumerate(iter(lambda: file.readline(MAX_BODY_BYTES + 1), ""), 1):
+        rest = line
+        while rest and not rest.endswith("\n"):
+            rest = file.readline(MAX_BODY_BYTES)
+        if line.strip():
+            yield number, line
+
+
+def _parse(line: str) -> Json:
+    if len(line) > MAX_BODY_BYTES:
+        raise RequestError("line", f"is past the limit of {MAX_BODY_BYTES // 2**20} MiB")
+    check_utf8(line, "line")
+    # Files that were joined together have a byte-order mark where each began.
+    fields = parse_json(line.strip().removeprefix("\ufeff"), "line")
+    if not isinstance(fields, dict):
+        raise RequestError("line", 'should be one JSON object, like {"prompt": "Hello"}')
+    return fields
+
+
+def _complete(record: Json, stream: Stream | None) -> Json:
+    try:
+        return record | join(list(stream)).to_json() if stream else record
+    except EngineError:
+        raise
+    except SpoutError as error:
+        return record | {"error": str(error)}

@@ -1,0 +1,49 @@
+"""`spout chat`: a conversation in the terminal."""
+
+import sys
+from contextlib import suppress
+from importlib import import_module
+
+from ...core import Engine
+from ...request import Json, Request, RequestError
+from ...settings import Settings
+
+
+def chat(settings: Settings, fields: Json) -> int:
+    fields = {"truncate_history": not fields.get("prompt_template")} | fields
+    Request("-", **fields)  # Checks the flags before the wait for the engine.
+    opening: list[Json] = fields.pop("messages", [])
+    history = list(opening)
+    with suppress(ImportError):
+        import_module("readline")  # Gives `input` line editing and history.
+    with Engine(settings) as engine:
+        print("Ctrl-C stops an answer, /reset forgets the conversation, /exit or Ctrl-D leaves.", file=sys.stderr)
+        while True:
+            try:
+                line = input("> " if sys.stdin.isatty() else "")
+                if line.strip() == "/exit":
+                    return 0
+                if line.strip() == "/reset":
+                    history = list(opening)
+                elif line.strip():
+                    # A prompt template has no place for earlier turns.
+                    earlier = None if fields.get("prompt_template") else history
+                    answer = _show_answer(engine, Request(line, messages=earlier, **fields))
+                    history += [{"role": "user", "content": line}, {"role": "assistant", "content": answer}]
+            except RequestError as error:
+                print(f"spout: {error}", file=sys.stderr)
+            except KeyboardInterrupt:
+                print()
+            except EOFError:
+                return 0
+
+
+def _show_answer(engine: Engine, request: Request) -> str:
+    """Print an answer until it ends or Ctrl-C stops it, and return as much as was shown."""
+    shown = []
+    with suppress(KeyboardInterrupt), engine.stream(request) as stream:
+        for chunk in stream:
+            shown.append(str(chunk))
+            print(chunk, end="", flush=True)
+    print("\n", flush=True)
+    return "".join(shown)

@@ -1,0 +1,141 @@
+"""Parses the command line, runs a command, and turns errors into one line."""
+
+import argparse
+import logging
+import os
+import sys
+from typing import Any
+
+from ...request import ALIASES, Json, Request, RequestError, SpoutError, parse_json
+from ...settings import Settings
+
+_JSON_FIELDS = ("messages", "tools", "response_format")
+
+
+def _add_flags(parser: argparse.ArgumentParser, title: str, model: Any, skip: str = "") -> None:
+    group = parser.add_argument_group(title)
+    for name, field in model.model_fields.items():
+        if name == skip:
+            continue
+        options: Json = {"metavar": "JSON" if name in (*_JSON_FIELDS, "engine_args") else name.split("_")[-1].upper()}
+        if field.annotation is bool:
+            options = {"action": argparse.BooleanOptionalAction}
+        elif name == "stop":
+            options = {"action": "append", "metavar": "TEXT"}
+        default = f" (default: {field.default})" if field.default else ""
+        group.add_argument(_flag(name), help=field.description + default, **options)
+    if model is Request:
+        for alias, name in ALIASES.items():
+            group.add_argument(_flag(alias), metavar="VALUE", help=f"Another name for {_flag(name)}.")
+
+
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="spout",
+        description="Stream text from an open LLM, on vLLM.",
+        epilog="In a checkout there are also ./spout test and ./spout bench.",
+    )
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    jobs = {
+        "run": "Stream one answer to stdout.",
+        "chat": "Talk to the model in the terminal.",
+        "cog": "Run Cog's prediction server over predict.py, without Docker.",
+        "serve": "Serve /generate/ and OpenAI's routes over HTTP.",
+        "runpod": "Be a RunPod serverless worker. Flags that begin --rp_, and --test_input, go to RunPod's SDK.",
+        "fetch": "Download and prepare the weights, and print their folder.",
+    }
+    sub = {name: commands.add_parser(name, help=job, description=job, allow_abbrev=False) for name, job in jobs.items()}
+    sub["run"].add_argument("text", nargs="?", metavar="PROMPT", help="The prompt, or - to read it from stdin.")
+    sub["run"].add_argument("--json", action="store_true", help="Print each chunk as a line of JSON.")
+    sub["run"].add_argument("--batch", metavar="FILE", help="Run a JSON Lines file of requests, or - for stdin.")
+    sub["runpod"].add_argument("--stream", action="store_true", help="Take and give what RunPod's worker-vllm does.")
+    for name, port in (("cog", 5000), ("serve", 8000)):
+        sub[name].add_argument("--host", default="127.0.0.1", help="The address to listen on (default: 127.0.0.1).")
+        sub[name].add_argument("--port", type=int, default=port, help=f"The port to listen on (default: {port}).")
+    _add_flags(sub["run"], "request", Request)
+    _add_flags(sub["chat"], "request", Request, skip="prompt")
+    for command in sub.values():
+        _add_flags(command, "settings (also SPOUT_ variables)", Settings)
+    return parser
+
+
+def _given(arguments: argparse.Namespace, names: Any) -> Json:
+    return {name: value for name in names if (value := getattr(arguments, name, None)) is not None}
+
+
+def _request_fields(arguments: argparse.Namespace) -> Json:
+    fields = _given(arguments, [*Request.model_fields, *ALIASES])
+    for name, value in fields.items():
+        if name in _JSON_FIELDS or (name == "tool_choice" and value.startswith("{")):
+            fields[name] = parse_json(value, name)
+    return fields
+
+
+def _dispatch(arguments: argparse.Namespace, for_runpod: list[str]) -> int:
+    """Each command is imported only when it runs, which keeps `--help` instant."""
+    flags = _given(arguments, Settings.model_fields)
+    if arguments.command == "runpod":
+        from ..runpod import work
+
+        return work(flags, arguments.stream, for_runpod)
+    if arguments.command == "cog":
+        from ..cog.server import serve_cog
+
+        return serve_cog(flags, arguments.host, arguments.port)
+    settings = Settings(**flags)
+    if arguments.command == "serve":
+        from ..http_server import serve
+
+        return serve(settings, arguments.host, arguments.port)
+    if arguments.command == "fetch":
+        from ...weights.fetch import prepare
+
+        print(prepare(settings, refresh=True).folder)
+        return 0
+    fields = _request_fields(arguments)
+    if arguments.command == "chat":
+        from .chat import chat
+
+        return chat(settings, fields)
+    if arguments.text is not None and (arguments.batch or "prompt" in fields):
+        raise RequestError(
+            "prompt", f"is given both as an argument and by {'--batch' if arguments.batch else '--prompt'}"
+        )
+    if arguments.batch:
+        from .batch import run_batch
+
+        return run_batch(settings, fields, arguments.batch)
+    from .run import run
+
+    return run(settings, fields, arguments.text, arguments.json)
+
+
+def show_progress() -> None:
+    """Send Spout's own few lines of log to stderr."""
+    logger = logging.getLogger("spout")
+    logger.handlers = [logging.StreamHandler()]
+    logger.setLevel(logging.INFO)
+    logger.propagate = False
+
+
+def main() -> None:
+    parser = build_parser()
+    arguments, rest = parser.parse_known_args()
+    foreign = [word for word in rest if word.startswith("--") and not word.startswith(("--rp_", "--test_input"))]
+    if foreign or (rest and arguments.command != "runpod"):
+        parser.error(f"unrecognized arguments: {' '.join(foreign or rest)}")
+    show_progress()
+    try:
+        sys.exit(_dispatch(arguments, rest))
+    except SpoutError as error:
+        print(f"spout: {error}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, RequestError) else 1)
+    except KeyboardInterrupt:
+        sys.exit(130)
+    except BrokenPipeError:  # As after `| head`. Python would report it again as it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+        sys.exit(141)

@@ -1,0 +1,1 @@
+"""Cog: what `predict.py` needs, and its server without Docker."""

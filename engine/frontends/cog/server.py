@@ -1,0 +1,102 @@
+"""`spout cog`: Cog's own server as a child process, with the exit status and grace period that it lacks."""
+
+import http.client
+import json
+import logging
+import os
+import signal
+import subprocess
+import sys
+import threading
+from contextlib import closing, suppress
+from functools import partial
+from pathlib import Path
+from urllib.parse import urlsplit
+
+from ...backend.lifetime import die_with_parent
+from ...request import EngineError, Json, SetupError
+from ...settings import Settings
+from ..listening import bind, url_of
+from .schema import openapi_schema
+
+log = logging.getLogger("spout")
+
+
+def _project() -> Path:
+    for folder in (Path.cwd(), Path(__file__).parents[3]):
+        if (folder / "predict.py").is_file():
+            return folder
+    raise SetupError("There is no predict.py here. Run `spout cog` in a checkout of Spout.")
+
+
+def serve_cog(flags: Json, host: str, port: int) -> int:
+    settings = Settings(**flags)
+    if settings.api_key:
+        log.warning("Warning: SPOUT_API_KEY protects `spout serve` only. Cog's server takes no key.")
+    project = _project()
+    (project / ".cog").mkdir(exist_ok=True)
+    (project / ".cog/openapi_schema.json").write_text(json.dumps(openapi_schema(project / "predict.py")))
+    with bind(host, port, "Cog's server takes no key.") as listener:
+        url, (address, port) = url_of(listener), listener.getsockname()[:2]
+
+    # The server runs in the project's folder, and paths are relative to this one.
+    for name in ("model", "template", "cache_dir"):
+        if (value := getattr(settings, name)) and (name == "cache_dir" or Path(value).exists()):
+            flags[name] = Path(value).expanduser().absolute()
+    environment = {"COG_LOG_LEVEL": "info" if settings.verbose else "error", **os.environ}
+    environment |= {f"SPOUT_{name.upper()}": str(value) for name, value in flags.items()}
+    environment |= {
+        "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ.get('PATH', '')}",  # Its worker is `python`.
+        "PORT": str(port),
+        "COG_PREDICT_TYPE_STUB": "predict.py:Predictor",
+        "COG_MAX_CONCURRENCY": str(settings.max_concurrency),
+    }
+    stopping = threading.Event()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, lambda *_: stopping.set())
+    log.info("Starting Cog's server for %s.", settings.model_name)
+    server = subprocess.Popen(
+        [sys.executable, "-m", "cog.server.http", "--host", f"[{address}]" if ":" in address else address],
+        cwd=project,
+        env=environment,
+        start_new_session=True,
+        preexec_fn=partial(die_with_parent, os.getpid()),
+    )
+    try:
+        _supervise(server, url, stopping)
+    finally:
+        server.terminate()
+        with suppress(subprocess.TimeoutExpired):
+            server.wait(settings.shutdown_grace)
+        with suppress(ProcessLookupError):
+            os.killpg(server.pid, signal.SIGKILL)
+        server.wait()
+    return 0
+
+
+def _supervise(server: subprocess.Popen[bytes], url: str, stopping: threading.Event) -> None:
+    ready = False
+    while not stopping.wait(1 if ready else 0.1):
+        if server.poll() is not None:
+            raise EngineError(f"Cog's server exited with status {server.returncode}.")
+        health = _health(url)
+        status = health.get("status")
+        if status == "SETUP_FAILED":
+            logs = health.get("setup", {}).get("logs", "")
+            raise SetupError(logs.rpartition("SetupError: ")[2].strip() or "Cog's set-up failed.")
+        # A health check that merely timed out says nothing about the engine.
+        if status == "DEFUNCT" or (status == "UNHEALTHY" and "EngineError" in health.get("user_healthcheck_error", "")):
+            stopping.wait(1)  # Lets the failures, and the red health, reach their callers.
+            raise EngineError(health.get("user_healthcheck_error", "Cog's worker died.").rpartition("EngineError: ")[2])
+        if status in ("READY", "BUSY") and not ready:
+            ready = True
+            log.info("Ready at %s/predictions", url)
+
+
+def _health(url: str) -> Json:
+    try:
+        with closing(http.client.HTTPConnection(urlsplit(url).netloc, timeout=10)) as connection:
+            connection.request("GET", "/health-check")
+            return dict(json.load(connection.getresponse()))
+    except (OSError, ValueError, http.client.HTTPException):
+        return {}

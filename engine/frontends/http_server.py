@@ -1,0 +1,49 @@
+"""`spout serve`: runs the HTTP app until a signal, or until the engine fails."""
+
+import logging
+import signal
+import threading
+from concurrent.futures import wait
+
+from ..core import Engine
+from ..request import EngineError
+from ..settings import Settings
+from .listening import bind, url_of
+
+log = logging.getLogger("spout")
+
+# How long failures, and the red health, get to reach their callers before the process exits.
+_LAST_WORDS_SECONDS = 2
+
+
+def serve(settings: Settings, host: str, port: int) -> int:
+    listener = bind(host, port, None if settings.api_key else "Set SPOUT_API_KEY to ask for a key.")
+    with listener, Engine(settings, metrics=True) as engine:
+        import uvicorn
+
+        from .http import create_app
+        from .openai.api import OpenAI
+
+        app = create_app(engine, engine.submit(OpenAI(engine).start()).result().answer)
+        level = "info" if settings.verbose else "error"
+        server = uvicorn.Server(uvicorn.Config(app, log_level=level, lifespan="off", ws="none"))
+        stopping = threading.Event()
+        for number in (signal.SIGTERM, signal.SIGINT):
+            signal.signal(number, lambda *_: stopping.set())
+        serving = engine.submit(server.serve([listener]))
+        for ending in (serving, engine.failure):
+            ending.add_done_callback(lambda _: stopping.set())
+        log.info("Ready at %s", url_of(listener))
+
+        stopping.wait()
+        if engine.failure.done():
+            wait([serving], _LAST_WORDS_SECONDS)
+        server.should_exit = True
+        if not wait([serving], _LAST_WORDS_SECONDS if engine.failure.done() else settings.shutdown_grace).done:
+            engine.halt("The server is shutting down.")
+            wait([serving], _LAST_WORDS_SECONDS)
+        else:
+            serving.result()
+        if engine.failure.done():
+            raise EngineError(engine.failure.result())
+    return 0

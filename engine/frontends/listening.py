@@ -1,0 +1,27 @@
+"""What the servers share: taking a port, and warning when it is open to the network."""
+
+import ipaddress
+import logging
+import socket
+
+from ..request import SetupError
+
+log = logging.getLogger("spout")
+
+
+def bind(host: str, port: int, warning: str | None) -> socket.socket:
+    """Take the port now, so that a clash shows before the wait for the model."""
+    try:
+        listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+    except (OSError, OverflowError) as error:
+        raise SetupError(f"Can't listen on {host}:{port}: {error}. Choose another --host or --port.") from None
+    # Connections inherit this. Without it, a stream's small writes wait for the client's acknowledgements.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    if warning and not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
+        log.warning("Warning: anyone who can reach %s:%d can use the model. %s", host, port, warning)
+    return listener
+
+
+def url_of(listener: socket.socket) -> str:
+    host, port = listener.getsockname()[:2]
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"

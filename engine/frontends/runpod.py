@@ -1,0 +1,121 @@
+"""`spout runpod`: a serverless worker on RunPod's SDK, with a simple handler or as its worker-vllm."""
+
+import asyncio
+import json
+import logging
+import multiprocessing
+import os
+import signal
+import socket
+import sys
+import threading
+import time
+from collections.abc import AsyncGenerator, Awaitable, Callable
+from contextlib import aclosing
+from typing import TYPE_CHECKING, Any
+
+from ..core import Engine
+from ..request import EngineError, Json, SpoutError
+from .runpod_jobs import simple_request, worker_vllm_call, worker_vllm_settings
+
+if TYPE_CHECKING:
+    from .openai.api import OpenAI
+
+log = logging.getLogger("spout")
+
+# Each yield is an HTTP request to RunPod.
+INTERVAL = 0.1
+# How long the last results get to reach RunPod before the process exits.
+_LAST_WORDS_SECONDS = 2
+
+
+def simple_handler(engine: Engine) -> Callable[[Json], Awaitable[str | Json]]:
+    async def handle(job: Json) -> str | Json:
+        try:
+            return str(await engine.agenerate(simple_request(job.get("input"))))
+        except SpoutError as error:
+            return {"error": str(error)}
+
+    return handle
+
+
+def streaming_handler(engine: Engine, openai: "OpenAI") -> Callable[[Json], AsyncGenerator[str | Json, None]]:
+    async def handle(job: Json) -> AsyncGenerator[str | Json, None]:
+        events: list[str] = []
+
+        async def answer() -> Json | None:
+            result = await openai.answer(*worker_vllm_call(job.get("input")), INTERVAL)
+            if isinstance(result, dict):
+                return result
+            async with aclosing(result):
+                async for event in result:
+                    if event.startswith('data: {"error"'):
+                        raise SpoutError(json.loads(event.removeprefix("data: "))["error"]["message"])
+                    events.append(event)
+            return None
+
+        answering = asyncio.wrap_future(engine.submit(answer()))
+        try:
+            while events or not answering.done():
+                await asyncio.wait([answering], timeout=INTERVAL)
+                if ready := len(events):
+                    yield "".join(events[:ready])
+                    del events[:ready]
+            if whole := answering.result():
+                yield whole
+        except SpoutError as error:
+            yield {"error": str(error)}
+        finally:
+            answering.cancel()
+
+    return handle
+
+
+def work(flags: Json, stream: bool, sdk_arguments: list[str]) -> int:
+    os.environ.setdefault("RUNPOD_LOG_LEVEL", "INFO")  # Its default prints every answer.
+    settings = worker_vllm_settings(flags)
+    with Engine(settings) as engine:
+        import runpod
+
+        handler: Callable[[Json], Any] = simple_handler(engine)
+        if stream:
+            from .openai.api import OpenAI
+
+            handler = streaming_handler(engine, engine.submit(OpenAI(engine).start()).result())
+        _bound_shutdown(engine)
+        sys.argv[1:] = sdk_arguments
+        runpod.serverless.start(
+            {
+                "handler": handler,
+                "concurrency_modifier": lambda _: settings.max_concurrency,
+                "return_aggregate_stream": True,
+            }
+        )
+        if engine.failure.done():
+            raise EngineError(engine.failure.result())
+    return 0
+
+
+def _bound_shutdown(engine: Engine) -> None:
+    """The SDK drains on SIGTERM, but for as long as it takes, and never exits for a dead engine."""
+    # The SDK replaces our signal handlers, but Python also writes each signal to this socket.
+    signals, sender = socket.socketpair()
+    sender.setblocking(False)
+    signal.set_wakeup_fd(sender.detach())
+
+    def enforce() -> None:
+        while signals.recv(1)[0] not in (signal.SIGTERM, signal.SIGINT):
+            pass
+        deadline = time.monotonic() + engine.settings.shutdown_grace
+        while engine.busy and time.monotonic() < deadline and not engine.problem:
+            time.sleep(0.1)
+        engine.halt("The worker is shutting down.")
+        time.sleep(_LAST_WORDS_SECONDS)
+        if engine.failure.done():
+            log.error("spout: %s", engine.failure.result())
+        for heartbeat in multiprocessing.active_children():
+            heartbeat.kill()
+        os._exit(1 if engine.failure.done() else 0)
+
+    threading.Thread(target=enforce, daemon=True).start()
+    engine.failure.add_done_callback(lambda _: os.kill(os.getpid(), signal.SIGTERM))

@@ -1,0 +1,124 @@
+"""A queue of jobs for Python programs: enqueue any number, and read one stream of events."""
+
+from collections import OrderedDict
+from collections.abc import Iterator
+from concurrent.futures import CancelledError
+from dataclasses import dataclass
+from itertools import count
+from queue import SimpleQueue
+from threading import RLock
+from typing import Literal, Self
+
+from .core import Engine
+from .request import Request, SpoutError, Summary, ToolCall
+from .stream import Stream
+
+Stage = Literal["queued", "prefill", "streaming", "done"]
+
+
+@dataclass(eq=False)
+class Job:
+    """A request in a queue. `id` is the one given to `enqueue`, or else the job's number."""
+
+    id: object
+    request: Request
+    _queue: "JobQueue"
+    stage: Stage = "queued"
+    text: str = ""
+
+    def cancel(self) -> None:
+        self._queue.cancel(self)
+
+
+@dataclass(frozen=True)
+class Event:
+    """A job's progress. Its one `done` event has a summary, or an error, or is `cancelled`."""
+
+    job: Job
+    stage: Stage
+    text: str = ""
+    summary: Summary | None = None
+    tool_calls: tuple[ToolCall, ...] = ()
+    error: SpoutError | None = None
+    cancelled: bool = False
+
+
+class JobQueue:
+    """Iterating runs the jobs and yields their events until none is left. Jobs can be added meanwhile."""
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._numbers = count()
+        self._lock = RLock()
+        self._waiting: OrderedDict[Job, None] = OrderedDict()
+        self._running: dict[Job, Stream] = {}
+        # Ready events, and jobs whose stream has news.
+        self._inbox: SimpleQueue[Event | Job] = SimpleQueue()
+
+    def enqueue(self, request: Request | str, id: object = None) -> Job:
+        number = next(self._numbers)
+        job = Job(number if id is None else id, Request(request) if isinstance(request, str) else request, self)
+        with self._lock:
+            self._inbox.put(Event(job, "queued"))
+            self._waiting[job] = None
+        return job
+
+    def cancel(self, job: Job) -> None:
+        with self._lock:
+            if job in self._waiting:
+                del self._waiting[job]
+                self._inbox.put(Event(job, "done", cancelled=True))
+            elif job in self._running:
+                self._running[job].cancel()
+
+    def __iter__(self) -> Iterator[Event]:
+        while self._waiting or self._running or not self._inbox.empty():
+            self._start_jobs()
+            item = self._inbox.get()
+            for event in [item] if isinstance(item, Event) else self._read(item):
+                event.job.stage = event.stage
+                event.job.text += event.text
+                yield event
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        """Cancel the jobs that are left."""
+        with self._lock:
+            for job in [*self._waiting, *self._running]:
+                self.cancel(job)
+
+    def _start_jobs(self) -> None:
+        with self._lock:
+            # Twice the engine's slots keeps it full while the caller is busy with an event.
+            while self._waiting and len(self._running) < 2 * self._engine.settings.max_concurrency:
+                self._start(self._waiting.popitem(last=False)[0])
+
+    def _start(self, job: Job) -> None:
+        try:
+            self._running[job] = self._engine.stream(job.request)
+        except SpoutError as error:
+            self._inbox.put(Event(job, "done", error=error))
+        else:
+            self._running[job].watch(lambda: self._inbox.put(job))
+
+    def _read(self, job: Job) -> Iterator[Event]:
+        if (stream := self._running.get(job)) is None:
+            return
+        events, end = [], None
+        try:
+            if chunk := stream.poll():
+                events = [Event(job, "streaming", chunk.text)] if chunk.text else []
+                end = chunk.summary and Event(job, "done", summary=chunk.summary, tool_calls=chunk.tool_calls)
+        except CancelledError:
+            end = Event(job, "done", cancelled=True)
+        except SpoutError as error:
+            end = Event(job, "done", error=error)
+        if stream.started and job.stage == "queued":
+            yield Event(job, "prefill")
+        yield from events
+        if end:
+            with self._lock:
+                del self._running[job]
+            yield end

@@ -1,0 +1,144 @@
+"""Request -> token ids."""
+
+import re
+from bisect import bisect_left
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+from tokenizers import Tokenizer
+
+from .chat_template import ChatTemplate
+from .escaping import Escaper
+from .request import MAX_TEXT_BYTES, RAW_TEMPLATE, Json, Message, Request, RequestError, check_size
+
+_PLACEHOLDER = re.compile(r"\{(prompt|system_prompt)\}")
+
+
+@dataclass(frozen=True)
+class Prompt:
+    """A request as the model sees it."""
+
+    sequences: list[list[int]]  # One, or the two of a mix.
+    end_tokens: frozenset[int]
+    stops: list[str]
+    dropped_messages: int
+
+
+class Prompter:
+    def __init__(
+        self, tokenizer: Any, template: str | None = None, end_tokens: Iterable[int] = (), system_prompt: str = ""
+    ) -> None:
+        """`end_tokens` adds to the tokenizer's and the template's. `system_prompt` is for requests with none."""
+        self.template = ChatTemplate(tokenizer, template)
+        self._system_prompt = system_prompt
+        # A copy, as transformers changes its own's truncation and padding from call to call.
+        backend = Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
+        backend.no_truncation()
+        backend.no_padding()
+        self._controls = {
+            token.content: token_id
+            for token_id, token in backend.get_added_tokens_decoder().items()
+            if token.special or (token.content.strip() and token.content in self.template.sample)
+        }
+        self._escaper = Escaper(backend, self._controls)
+        self._bos = tokenizer.bos_token_id if backend.encode("a").ids[0] == tokenizer.bos_token_id else None
+
+        turn_end = self.template.turn_end
+        closers = [token for text, token in self._controls.items() if turn_end.startswith(text)]
+        self.end_tokens = frozenset({tokenizer.eos_token_id, *end_tokens, *closers} - {None})
+        # A model without a token for the end of a turn spells it out.
+        self.turn_stops = [turn_end] if turn_end and not closers else []
+
+    def prepare(self, request: Request, context: int) -> Prompt:
+        """Tokenise a request, leaving room in `context` for at least one more token."""
+        field = "messages" if request.messages else "prompt"
+        history = request.messages or []
+        cuts = [0]
+        if request.truncate_history:
+            cuts += [index for index, message in enumerate(history) if message.role == "user" and index]
+            cuts += [len(history)] if request.prompt and history else []
+
+        @cache
+        def sequences(cut: int) -> list[list[int]]:
+            kept = [message for message in history[:cut] if _is_system(message)] + history[cut:]
+            halves = (False, True) if request.mixes else (False,)
+            return [self.encode(self._render(request, kept, second)) for second in halves]
+
+        cut = cuts[_first_fit(len(cuts), lambda index: max(map(len, sequences(cuts[index]))) < context)]
+        second_field = "mix_prompt" if request.mix_prompt is not None else "mix_system_prompt"
+        for name, ids in zip((field, second_field), sequences(cut), strict=False):
+            hint = "; truncate_history drops old turns" if history and not request.truncate_history else ""
+            check_fit(ids, context, name, hint)
+        named_ends = {self._controls[stop] for stop in request.stop if stop in self._controls}
+        return Prompt(
+            sequences=sequences(cut),
+            end_tokens=self.end_tokens | named_ends,
+            stops=request.stop + ([] if request.prompt_template == RAW_TEMPLATE else self.turn_stops),
+            dropped_messages=sum(not _is_system(message) for message in history[:cut]),
+        )
+
+    def encode(self, text: str) -> list[int]:
+        """Tokenise rendered text, with exactly one BOS if the model wants one."""
+        ids = self._escaper.encode(text)
+        return ids if self._bos is None or ids[:1] == [self._bos] else [self._bos, *ids]
+
+    def turns(self, messages: list[Message], tools: list[Json] | None, system_prompt: str | None = None) -> list[Json]:
+        """A conversation as the template takes it."""
+        if system_prompt is None and not any(map(_is_system, messages)):
+            system_prompt = self._system_prompt
+        if system_prompt:
+            messages = [Message(role="system", content=system_prompt), *messages]
+        turns = self.template.adapt(messages, tools)
+        check_size({"messages": [turn["tool_calls"] for turn in turns if "tool_calls" in turn]})
+        return turns
+
+    def render_turns(self, turns: list[Json], tools: list[Json] | None, **switches: bool) -> str:
+        return self.template.render(self._escaper.escape(turns), self._escaper.escape(tools), **switches)
+
+    def _render(self, request: Request, messages: list[Message], second: bool) -> str:
+        prompt, system_prompt = request.prompt, request.system_prompt
+        if second and request.mix_system_prompt is not None:
+            system_prompt = request.mix_system_prompt
+            messages = [message for message in messages if not _is_system(message)]
+        new_prompt = request.mix_prompt if second else None
+        if request.prompt_template:
+            return self._fill(request.prompt_template, prompt if new_prompt is None else new_prompt, system_prompt)
+
+        if prompt:
+            messages = [*messages, Message(role="user", content=prompt)]
+        if new_prompt is not None:
+            if messages[-1].role != "user":
+                raise RequestError("mix_prompt", "replaces the last turn, which must be the user's")
+            messages = [*messages[:-1], Message(role="user", content=new_prompt)]
+        tools = [tool.model_dump(exclude_none=True) for tool in request.tools or [] if request.offers_tools]
+        return self.render_turns(self.turns(messages, tools, system_prompt), tools)
+
+    def _fill(self, template: str, prompt: str, system_prompt: str | None) -> str:
+        if template == RAW_TEMPLATE:
+            return prompt
+        values = {"prompt": prompt, "system_prompt": self._system_prompt if system_prompt is None else system_prompt}
+        if sum(len(value.encode()) * template.count(f"{{{name}}}") for name, value in values.items()) > MAX_TEXT_BYTES:
+            raise RequestError("prompt_template", "repeats its placeholders past the limit of 4 MiB of text")
+        escaped = self._escaper.escape(values)
+        return _PLACEHOLDER.sub(lambda placeholder: escaped[placeholder[1]], template)
+
+
+def check_fit(ids: list[int], context: int, field: str, hint: str = "") -> None:
+    if len(ids) >= context:
+        raise RequestError(field, f"comes to {len(ids)} tokens, which leaves no room in the context of {context}{hint}")
+    if not ids:
+        raise RequestError(field, "comes to no tokens")
+
+
+def _is_system(message: Message) -> bool:
+    return message.role in ("system", "developer")
+
+
+def _first_fit(count: int, fits: Callable[[int], bool]) -> int:
+    """The first index that fits, else the last. It looks from the end, so long histories are never tokenised."""
+    span = 1
+    while span < count and fits(count - span):
+        span *= 2
+    return bisect_left(range(count - 1), True, max(0, count - span), key=fits)

@@ -1,0 +1,1 @@
+"""Checkpoints: fetching them, telling their format, and making them runnable."""

@@ -1,0 +1,169 @@
+"""What a folder of weights holds, and whether a device can run it."""
+
+import json
+from collections.abc import Collection
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+
+from safetensors import SafetensorError, safe_open
+
+from ..request import Json, SetupError
+from ..settings import Device, Settings
+
+_LEGACY_CONFIGS = ("quantize_config.json", "quant_config.json")
+_PLUGINS = {"bitsandbytes": ("vllm-bnb-plugin", "bnb"), "gguf": ("vllm-gguf-plugin", "gguf")}
+INDEXES = {".safetensors": "model.safetensors.index.json", ".bin": "pytorch_model.bin.index.json"}
+
+
+def read_json(path: Path) -> Json:
+    """A checkpoint's JSON file, or nothing if it has none of that name."""
+    try:
+        return dict(json.loads(path.read_bytes())) if path.exists() else {}
+    except (ValueError, TypeError) as error:
+        raise SetupError(f"{path} is not a JSON object: {error}") from None
+
+
+def require_plugin(kind: str, source: str) -> None:
+    from importlib.metadata import distributions
+
+    plugin, extra = _PLUGINS[kind]
+    if not any(distributions(name=plugin)):
+        raise SetupError(
+            f"{source} is a {kind} checkpoint, which vLLM reads only with {plugin}. "
+            f"Install it, or Spout's extra for it: pip install '.[{extra}]'"
+        )
+
+
+def weight_files(names: Collection[str], index_folder: Path, source: str, allow_pickle: bool) -> list[str]:
+    """Which of a checkpoint's files are the weights to load."""
+    top = [name for name in names if "/" not in name and not name.startswith(".")]
+    safe = [name for name in top if name.endswith(".safetensors") and not name.startswith("adapter_")]
+    pickled = [
+        name for name in top if name.endswith(".pt") or name.startswith("pytorch_model") and name.endswith(".bin")
+    ]
+    if not safe and not pickled:
+        if any(name.endswith(".gguf") for name in names):
+            require_plugin("gguf", source)
+            raise SetupError(f"{source} holds GGUF files. Point SPOUT_MODEL at one of them, on this machine.")
+        raise SetupError(f"{source} holds no weights. Point SPOUT_MODEL at a model with .safetensors files.")
+    if not safe and not allow_pickle:
+        raise SetupError(f"{source} has only pickled weights, which can run code. To trust them: SPOUT_ALLOW_PICKLE=1")
+    found = safe or pickled
+    shards = set(read_json(index_folder / INDEXES[".safetensors" if safe else ".bin"]).get("weight_map", {}).values())
+    # Quantisers often leave behind the index of the original, which lists none of the files that are there.
+    if not shards.isdisjoint(found):
+        return sorted(shards)
+    return sorted(found)
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    folder: Path
+    files: list[Path]
+    config: Json
+    format: str  # "plain", "exl2", "gguf", or the `quant_method` of its config.
+    quantization: Json
+    legacy_quantization: bool = False  # Its settings are outside config.json, where vLLM doesn't look.
+
+    @property
+    def pickled(self) -> bool:
+        return self.files[0].suffix in (".bin", ".pt")
+
+    @property
+    def weight_bytes(self) -> int:
+        return sum(path.stat().st_size for path in self.files)
+
+    @property
+    def end_tokens(self) -> set[int]:
+        tokens: set[int] = set()
+        for config in (self.config, read_json(self.folder / "generation_config.json")):
+            found = config.get("eos_token_id")
+            tokens.update(found if isinstance(found, list) else [] if found is None else [found])
+        return tokens
+
+    def splits_into(self, parts: int) -> bool:
+        """Whether tensor parallelism can cut this model's heads and quantisation groups evenly."""
+        config = self.config.get("text_config", self.config)
+        heads = config.get("num_attention_heads", 1)
+        kv_heads = config.get("num_key_value_heads") or heads
+        group = max(1, self.quantization.get("group_size") or 1)
+        widths = [config[name] for name in ("hidden_size", "intermediate_size") if isinstance(config.get(name), int)]
+        even = heads % parts == 0 and (kv_heads % parts == 0 or parts % kv_heads == 0)
+        return parts == 1 or (even and all(width % (parts * group) == 0 for width in widths))
+
+
+def inspect(folder: Path, allow_pickle: bool = False) -> Checkpoint:
+    if folder.suffix == ".gguf" and folder.is_file():
+        require_plugin("gguf", str(folder))
+        return Checkpoint(folder, [folder], {}, "gguf", {})
+    if not folder.is_dir():
+        raise SetupError(f"{folder} is not a folder. Point SPOUT_MODEL at the one that holds config.json.")
+    names = [path.name for path in folder.iterdir()]
+    files = [folder / PurePosixPath(name) for name in weight_files(names, folder, str(folder), allow_pickle)]
+    if missing := [path.name for path in [folder / "config.json", *files] if not path.exists()]:
+        raise SetupError(f"{folder} lacks {', '.join(missing[:3])}. Copy or download the checkpoint again.")
+    config = read_json(folder / "config.json")
+    tensors = {name.rpartition(".")[2] for path in files if path.suffix == ".safetensors" for name in _tensors(path)}
+    if "q_weight" in tensors:
+        return Checkpoint(folder, files, config, "exl2", {})
+    quantization, legacy = read_quantization(folder)
+    if "qweight" in tensors and not quantization:
+        raise SetupError(f"{folder} has quantised weights, but not their settings. Add its quantize_config.json.")
+    return Checkpoint(folder, files, config, quantization.get("quant_method", "plain"), quantization, legacy)
+
+
+def _tensors(path: Path) -> list[str]:
+    try:
+        with safe_open(path, "numpy") as weights:
+            return list(weights.keys())
+    except SafetensorError as error:
+        raise SetupError(f"{path} is cut short, or a Git LFS pointer ({error}). Download it again.") from None
+
+
+def read_quantization(folder: Path) -> tuple[Json, bool]:
+    """A checkpoint's quantisation settings, and whether they came from an older, separate file."""
+    if current := read_json(folder / "config.json").get("quantization_config"):
+        saved_by_bnb = current.get("load_in_8bit") or current.get("load_in_4bit")
+        return {"quant_method": "bitsandbytes" if saved_by_bnb else "gptq"} | current, False
+    for name in _LEGACY_CONFIGS:
+        if old := read_json(folder / name):
+            if "w_bit" in old or "zero_point" in old:
+                sizes = {"bits": old.get("w_bit"), "group_size": old.get("q_group_size")}
+                return {"quant_method": "awq", "zero_point": True} | sizes | old, True
+            return {"quant_method": "gptq", "desc_act": False, "sym": True, "group_size": -1} | old, True
+    return {}, False
+
+
+def check_runnable(folder: Path, settings: Settings, device: Device | None) -> None:
+    """Refuse what would fail later, from the small files alone. Without a device, only what none can run."""
+    source = settings.model_name
+    quantization, _ = read_quantization(folder)
+    kind = quantization.get("quant_method", "plain")
+    if kind == "bitsandbytes":
+        require_plugin(kind, source)
+    if settings.quantization == "8bit" and kind not in ("plain", "exl2"):
+        raise SetupError(f"{source} is already quantised ({kind}), so unset SPOUT_QUANTIZATION=8bit.")
+    if problem := _problem(kind, quantization, device):
+        raise SetupError(f"{source} can't run: {problem}. Choose another revision or checkpoint.")
+
+
+def _problem(kind: str, quantization: Json, device: Device | None) -> str | None:
+    bits = quantization.get("bits")
+    if kind == "awq" and (bits != 4 or str(quantization.get("version", "gemm")).lower() != "gemm"):
+        return "vLLM reads AWQ only at 4 bits in the GEMM layout"
+    if kind == "gptq":
+        if quantization.get("desc_act") and quantization.get("group_size", -1) != -1:
+            return "vLLM doesn't read GPTQ with act-order (desc_act) and groups"
+        if not quantization.get("sym", True) or bits not in (4, 8):
+            return "vLLM reads GPTQ only when it is symmetric, at 4 or 8 bits"
+    if device != "cpu" or kind in ("plain", "exl2", "awq"):
+        return None
+    if kind == "compressed-tensors":
+        schemes = list(quantization.get("config_groups", {}).values())
+        weights = [scheme.get("weights") or {} for scheme in schemes]
+        four_bit = all(weight.get("num_bits") == 4 and weight.get("type", "int") == "int" for weight in weights)
+        if four_bit and not any(scheme.get("input_activations") for scheme in schemes):
+            return None
+    elif kind == "gptq" and bits == 4:
+        return None
+    return f"of quantised checkpoints, a CPU runs only 4-bit integer weights, and this {kind} one needs a GPU"

@@ -1,0 +1,96 @@
+"""Spout as a Cog model. `python predict.py` runs one example.
+
+Cog reads this file without running it, and drops whatever isn't a plain literal. So the defaults
+and limits of engine/request.py are spelt out again here, and a test keeps the two in step.
+"""
+
+import asyncio
+
+import cog
+from cog import BasePredictor, ConcatenateIterator, Input
+
+from engine import Engine, EngineError, Settings
+from engine.frontends.cli.main import show_progress
+from engine.frontends.cog.prediction import start_prediction
+
+
+class Predictor(BasePredictor):
+    def setup(self, weights: cog.Path | str | None = None) -> None:
+        """Load and warm the engine. `weights` is COG_WEIGHTS."""
+        show_progress()
+        self.engine = Engine(model=Settings().model or weights)
+
+    def healthcheck(self) -> bool:
+        if self.engine.problem:
+            raise EngineError(self.engine.problem)
+        return True
+
+    @cog.streaming
+    @cog.concurrent(max=64)
+    async def predict(
+        self,
+        prompt: str = Input(description="The text to answer or continue. This or messages is needed.", default=""),
+        max_new_tokens: int = Input(description="The most tokens to write, clamped to the context.", default=512, ge=1),
+        temperature: float = Input(description="Randomness. 0 is greedy.", default=0.8, ge=0.0, le=2.0),
+        top_p: float = Input(
+            description="Sample from the likeliest tokens that add up to this.", default=0.95, ge=0.0, le=1.0
+        ),
+        top_k: int = Input(description="Sample from this many tokens. 0 or -1 is off.", default=50, ge=-1),
+        presence_penalty: float = Input(
+            description="Penalty on tokens that the answer already has.", default=0.0, ge=-2.0, le=2.0
+        ),
+        frequency_penalty: float = Input(
+            description="Penalty for each time the answer has a token.", default=0.0, ge=-2.0, le=2.0
+        ),
+        prompt_template: str | None = Input(
+            description="Text with {prompt} and optionally {system_prompt}, in place of the chat template.",
+            default=None,
+        ),
+        system_prompt: str | None = Input(description="Instructions that come before the conversation.", default=None),
+        messages: list[dict] | None = Input(
+            description="A conversation, as OpenAI-style roles and contents.", default=None
+        ),
+        truncate_history: bool = Input(description="Drop the oldest turns until the prompt fits.", default=False),
+        min_tokens: int = Input(description="Hold off the end token for this many tokens.", default=0, ge=0),
+        min_p: float = Input(
+            description="Drop tokens less likely than this share of the likeliest.", default=0.0, ge=0.0, le=1.0
+        ),
+        repetition_penalty: float = Input(
+            description="Penalty on tokens in the prompt or answer.", default=1.0, ge=0.01, le=10.0
+        ),
+        stop: str | list[str] | None = Input(description="Strings that end the answer, unsent.", default=None),
+        seed: int | None = Input(description="Repeats an answer. Unset or -1 is random.", default=None, ge=-1),
+        token_healing: bool = Input(description="Let the model choose the prompt's last token again.", default=False),
+        mix_prompt: str | None = Input(description="The second prompt of a mix.", default=None),
+        mix_system_prompt: str | None = Input(description="The second system prompt of a mix.", default=None),
+        mix_alpha: float = Input(
+            description="The weight of the second prompt of a mix.", default=0.5, ge=-10.0, le=10.0
+        ),
+        response_format: dict | None = Input(
+            description="Constrains the answer to JSON, as in OpenAI's API.", default=None
+        ),
+        tools: list[dict] | None = Input(description="Functions that the model may call.", default=None),
+        tool_choice: str | dict | None = Input(
+            description="auto, none, required, or the function to call.", default=None
+        ),
+        max_tokens: int | None = Input(description="Another name for max_new_tokens.", default=None, ge=1),
+        max_completion_tokens: int | None = Input(description="Another name for max_new_tokens.", default=None, ge=1),
+        stop_sequences: str | list[str] | None = Input(
+            description="Another name for stop. A string is split at commas.", default=None
+        ),
+        stream: bool | None = Input(
+            description="With messages, answer in OpenAI's JSON: in chunks if true, whole if false.", default=None
+        ),
+    ) -> ConcatenateIterator[str]:
+        """Stream an answer. This returns a generator, as Cog would collect one that it yielded."""
+        inputs = {name: value for name, value in locals().items() if name != "self"}
+        return start_prediction(self.engine, inputs, self.scope.record_metric)  # type: ignore[return-value]
+
+
+if __name__ == "__main__":
+    predictor = Predictor()
+    predictor.setup()
+    example = predictor.predict("Write me an itinerary for my dog's birthday party.", max_new_tokens=128)
+    for text in asyncio.run(example):
+        print(text, end="", flush=True)
+    print()

@@ -1,0 +1,29 @@
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from engine.settings import DEFAULT_MODELS, installed_device
+from tests.support import models
+
+QUIET = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
+settings.register_profile("quick", derandomize=True, max_examples=100, **QUIET)
+settings.register_profile("long", max_examples=3000, **QUIET)
+settings.load_profile("quick")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--default-model", action="store_true", help="run end to end on this device's default model")
+
+
+def pytest_configure(config):
+    for name in [name for name in os.environ if name.startswith("SPOUT_") and name != "SPOUT_DEVICE"]:
+        del os.environ[name]
+    if config.getoption("--default-model"):
+        models.SETTINGS.clear()
+        models.SETTINGS["model"] = DEFAULT_MODELS[installed_device()]
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("small_model") and item.config.getoption("--default-model"):
+        pytest.skip("needs the small model in float32")

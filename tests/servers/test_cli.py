@@ -1,0 +1,108 @@
+import json
+import os
+import pty
+import select
+import subprocess
+import sys
+
+import pytest
+
+from tests.support.models import CHAT, HEAL, MIX, assert_greedy
+from tests.support.processes import environment, spout, wait_for
+
+GREEDY = ("--temperature", "0", "--max-new-tokens", "12")
+
+
+@pytest.mark.small_model
+def test_run_prints_the_answer_alone_and_fits_the_context_to_memory():
+    little = '{"kv_cache_memory_bytes": 50000000}'
+    done = spout("run", "-", *GREEDY, stdin=f"\ufeff{CHAT['prompt']}\r\n".encode(), engine_args=little)
+    assert done.returncode == 0, done.stderr
+    assert_greedy(done.stdout, CHAT)
+    assert "Memory allows a context of 10" in done.stderr and "not the model's 8192" in done.stderr
+    assert "tokens in" in done.stderr.splitlines()[-1] and len(done.stderr.splitlines()) <= 5
+
+
+def test_batch_of_a_file_saved_on_windows(tmp_path):
+    lines = [json.dumps(CHAT), "", "  ", "{oops", json.dumps(MIX), json.dumps(HEAL), '{"prompt": "caf\udce9"}']
+    path = tmp_path / "batch.jsonl"
+    path.write_bytes("\r\n".join(lines).encode("utf-8-sig", "surrogateescape"))
+    done = spout("run", "--batch", path)
+    chat, broken, mixed, healed, latin = map(json.loads, done.stdout.splitlines())
+    assert_greedy(chat["text"], CHAT)
+    assert_greedy(mixed["text"], CHAT)
+    assert healed["text"].startswith("//")
+    assert (broken["line"], latin["line"], done.returncode) == (4, 7, 1)
+    assert "not valid JSON" in broken["error"] and "UTF-8" in latin["error"] and "5/5" in done.stderr
+
+
+def test_sweep():
+    done = spout("run", "Say hello.", "--mix-prompt", CHAT["prompt"], "--mix-alpha=-0.4:1.4:0.2", "--json", *GREEDY)
+    answers = [json.loads(line) for line in done.stdout.splitlines()]
+    assert [answer["mix_alpha"] for answer in answers] == [-0.4, -0.2, 0, 0.2, 0.4, 0.6, 0.8, 1, 1.2, 1.4]
+    assert len({answer["seed"] for answer in answers}) == 1
+    assert_greedy(answers[7]["text"], CHAT)
+
+
+@pytest.mark.small_model
+def test_chat_remembers_edits_lines_and_survives_ctrl_c():
+    screen, terminal = pty.openpty()
+    command = ["setsid", "--ctty", sys.executable, "-m", "engine", "chat", "--temperature", "0"]
+    process = subprocess.Popen(command, stdin=terminal, stdout=terminal, stderr=terminal, env=environment())
+    shown = bytearray()
+
+    def expect(text):
+        def seen():
+            if select.select([screen], [], [], 0)[0]:
+                shown.extend(os.read(screen, 65536))
+            return text in shown
+
+        wait_for(seen, 120)
+        before, _, after = bytes(shown).partition(text)
+        shown[:] = after
+        return before
+
+    try:
+        expect(b"> ")
+        os.write(screen, b"Write a very long story about the sea.\r")
+        expect(b"sea.\r\n")
+        expect(b" the ")
+        os.write(screen, b"\x03")
+        assert len(expect(b"\n> ")) < 200
+        os.write(screen, b"/reset\r")
+        expect(b"> ")
+        os.write(screen, b"is called Rex. Just say OK.\x01My dog \r")  # Ctrl-A goes to the line's start.
+        expect(b"\n> ")
+        os.write(screen, b"What is my dog called?\r")
+        expect(b"Rex")
+        os.write(screen, b"\x03")
+        expect(b"\n> ")
+        os.write(screen, b"/exit\r")
+        assert process.wait(30) == 0
+    finally:
+        process.kill()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["run"], "prompt: is empty"),
+        (["run", "Hi", "--top-p", "0"], "top_p"),
+        (["run", "Hi", "--messages", "[oops"], "messages: is not valid JSON"),
+        (["run", "Hi", "--mix-prompt", "Ho", "--mix-alpha", "0:1:0"], "START:STOP:STEP"),
+        (["run", "--batch", "missing.jsonl"], "missing.jsonl"),
+        (["run", "Hi", "--engine-args", "{"], "SPOUT_ENGINE_ARGS"),
+        (["run", "Hi", "--model", "./nowhere"], "no folder ./nowhere"),
+    ],
+)
+def test_mistakes_get_one_line(arguments, message):
+    done = spout(*arguments)
+    assert done.returncode and not done.stdout
+    assert message in done.stderr and len(done.stderr.splitlines()) == 1
+
+
+def test_help_does_not_import_the_heavy_libraries():
+    done = spout("run", "--help", variables={"PYTHONPROFILEIMPORTTIME": "1"})
+    imported = {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
+    assert "--max-new-tokens" in done.stdout and "pydantic" in imported
+    assert not imported & {"torch", "vllm", "transformers", "numpy"}

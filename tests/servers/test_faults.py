@@ -1,0 +1,114 @@
+"""Each fault on each platform. A start takes a while, so by default each platform meets only some."""
+
+import socket
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
+import pytest
+
+from tests.support.models import ENDLESS
+from tests.support.processes import Server, spout, wait_for
+from tests.support.runpod_queue import worker
+
+
+def platforms(*by_default):
+    marks = {name: () if name in by_default else pytest.mark.slow for name in ("cog", "serve", "runpod")}
+    return pytest.mark.parametrize("platform", [pytest.param(name, marks=mark) for name, mark in marks.items()])
+
+
+def ask(server, platform, fields):
+    """The error of one request, or None."""
+    if platform == "runpod":
+        return server.queue.run(fields).get("error")
+    if platform == "cog":
+        return server.predict(fields).get("error")
+    return server.http.post("/generate/", json=fields).json().get("error", {}).get("message")
+
+
+def is_red(server, platform):
+    if platform == "cog":
+        return server.http.get("/health-check").json()["status"] == "UNHEALTHY"
+    return platform == "runpod" or server.http.get("/health").status_code == 503
+
+
+@contextmanager
+def generating(platform, *requests, **settings):
+    starting = worker(**settings) if platform == "runpod" else Server(platform, "--port", "0", **settings)
+    with ThreadPoolExecutor() as pool, starting as server:
+        errors = [pool.submit(ask, server, platform, fields) for fields in requests]
+        core = server.core
+        wait_for(lambda: core.cpu_percent(0.5) > 50)
+        yield server, errors
+
+
+@platforms("cog")
+def test_killed_engine(platform):
+    with generating(platform, ENDLESS, ENDLESS | {"mix_prompt": "Sing."}, ENDLESS, max_concurrency=3) as (
+        server,
+        errors,
+    ):
+        server.core.kill()
+        killed = time.monotonic()
+        assert all("killed by SIGKILL" in error.result(5) for error in errors)
+        assert time.monotonic() - killed < 5
+        assert is_red(server, platform)
+        assert server.process.wait(20) == 1
+        assert "SIGKILL" in server.log
+        server.assert_gone()
+
+
+@platforms("serve")
+def test_paused_engine(platform):
+    # The prefill as a whole takes longer than the timeout, and is no stall.
+    prefill = {"prompt": "word " * 3000, "max_new_tokens": 1}
+    with generating(platform, ENDLESS, prefill, stall_timeout=4) as (server, (endless, prefilled)):
+        assert prefilled.result() is None
+        server.core.suspend()
+        assert "stalled" in endless.result(15)
+        assert is_red(server, platform)
+        assert server.process.wait(20) == 1
+        server.assert_gone()
+
+
+@platforms("serve")
+def test_sigterm_gives_a_grace_period(platform):
+    short = {"prompt": "Count.", "min_tokens": 50, "max_new_tokens": 50}
+    with generating(platform, short, ENDLESS, shutdown_grace=8) as (server, (finishing, endless)):
+        server.process.terminate()
+        assert finishing.result(20) is None
+        assert server.process.wait(20) == 0
+        assert endless.exception() or "shutting down" in endless.result()
+        server.assert_gone()
+
+
+@platforms("cog")
+def test_sigkill_leaves_no_process(platform):
+    with worker() if platform == "runpod" else Server(platform, "--port", "0") as server:
+        server.core.suspend()  # Not even one that can't notice.
+        server.process.kill()
+        server.assert_gone()
+
+
+@pytest.mark.parametrize("command", ["cog", "serve"])
+def test_port_in_use(command):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        done = spout(command, "--port", taken.getsockname()[1])
+    assert (done.returncode, len(done.stderr.splitlines())) == (1, 1)
+    assert "Address already in use" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("command", "arguments", "cause"),
+    [
+        (["cog", "--port", "0"], '{"colour": 1}', "no engine argument named colour"),
+        pytest.param(
+            ["run", "Hi"], '{"kv_cache_memory_bytes": 900000000000000}', "memory", marks=pytest.mark.small_model
+        ),
+    ],
+)
+def test_a_failed_start_gives_its_cause(command, arguments, cause):
+    done = spout(*command, engine_args=arguments)
+    message = done.stderr[done.stderr.rindex("spout: ") :]
+    assert done.returncode == 1
+    assert cause in message and len(message.splitlines()) <= 2

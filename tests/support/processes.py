@@ -1,0 +1,128 @@
+"""Real Spout processes, on loopback."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+
+import httpx
+import psutil
+
+from . import models
+
+
+def environment(**settings):
+    variables = {f"SPOUT_{name.upper()}": str(value) for name, value in (models.SETTINGS | settings).items()}
+    return os.environ | variables | {"PYTHONPATH": str(models.ROOT)}
+
+
+def spout(*arguments, stdin=b"", variables=None, **settings):
+    command = [sys.executable, "-m", "engine", *map(str, arguments)]
+    done = subprocess.run(command, input=stdin, capture_output=True, env=environment(**settings) | (variables or {}))
+    done.stdout, done.stderr = done.stdout.decode(), done.stderr.decode()
+    return done
+
+
+def wait_for(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"still false after {seconds} s"
+        time.sleep(0.05)
+    return result
+
+
+def together(work, items):
+    with ThreadPoolExecutor(len(items)) as pool:
+        return list(pool.map(work, items))
+
+
+def is_alive(process):
+    with suppress(psutil.NoSuchProcess):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+class Server:
+    def __init__(self, *arguments, ready=r"Ready at (http://[\d.:]+)", variables=None, **settings):
+        self._log = tempfile.NamedTemporaryFile("r")  # noqa: SIM115
+        with open(self._log.name, "a") as log:
+            self.process = subprocess.Popen(
+                [sys.executable, "-m", "engine", *arguments],
+                env=environment(**settings) | (variables or {}),
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+            )
+        self.family = [psutil.Process(self.process.pid)]
+        try:
+            wait_for(lambda: re.search(ready, self.log) or self.process.poll() is not None, 590)
+            assert self.process.poll() is None, self.log
+        except BaseException:
+            self.close()
+            raise
+        self.family += self.family[0].children(recursive=True)
+        self.url = re.search(ready, self.log)[1].replace("0.0.0.0", "127.0.0.1")
+        self.http = httpx.Client(base_url=self.url, timeout=300, limits=httpx.Limits(), trust_env=False)
+
+    @property
+    def log(self):
+        self._log.seek(0)
+        return self._log.read()
+
+    @property
+    def core(self):
+        (core,) = [process for process in self.family if "EngineCore" in process.name()]
+        return core
+
+    def wait_until_idle(self):
+        """An engine with any request in it keeps a core busy, so this sees it from outside."""
+        core = self.core
+        wait_for(lambda: core.cpu_percent(0.5) < 20, 20)
+
+    def assert_gone(self):
+        wait_for(lambda: not any(map(is_alive, self.family)), 15)
+
+    def close(self):
+        for process in self.family:
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+        self.process.wait()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        print(self.log[-4000:])
+        self.close()
+
+    @contextmanager
+    def events(self, path, body, method="POST"):
+        """Server-sent events, as (name, data)."""
+
+        def parse(lines):
+            name = None
+            for line in lines:
+                if line.startswith("event:"):
+                    name = line[6:].strip()
+                elif line.startswith("data:") and "[DONE]" not in line:
+                    yield name, json.loads(line[5:])
+
+        with self.http.stream(method, path, json=body, headers={"Accept": "text/event-stream"}) as response:
+            assert response.status_code == 200, response.read()
+            yield parse(response.iter_lines())
+
+    def predict(self, fields):
+        """One Cog prediction."""
+        response = self.http.post("/predictions", json={"input": fields})
+        assert response.status_code in (200, 500), response.text
+        return response.json()
+
+    def predict_text(self, fields):
+        prediction = self.predict(fields)
+        assert prediction["status"] == "succeeded", prediction
+        return "".join(prediction["output"] or [])
