@@ -67,7 +67,8 @@ class Prompter:
             return [self.encode(self._render(request, kept, second)) for second in halves]
 
         cut = cuts[_first_fit(len(cuts), lambda index: max(map(len, sequences(cuts[index]))) < context)]
-        second_field = "mix_prompt" if request.mix_prompt is not None else "mix_system_prompt"
+        longer_system = request.mix_prompt is None or len(request.mix_system_prompt or "") > len(request.mix_prompt)
+        second_field = "mix_system_prompt" if longer_system else "mix_prompt"
         for name, ids in zip((field, second_field), sequences(cut), strict=False):
             hint = "; truncate_history drops old turns" if history and not request.truncate_history else ""
             check_fit(ids, context, name, hint)

@@ -40,6 +40,8 @@ def environment(settings: Settings, device: Device) -> dict[str, str]:
             # vLLM would keep one core from the model, and put a lone worker in a process of its own.
             "VLLM_CPU_OMP_THREADS_BIND": "nobind",
             "OMP_NUM_THREADS": str(max(1, cores // workers)),
+            # By default, threads spin so long for each other that any other work on the machine all but stops them.
+            "GOMP_SPINCOUNT": "5000",
             "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
         }
     return variables

@@ -1,5 +1,6 @@
 """Every change that Spout makes to vLLM 0.32's CPU worker. Importing this module applies them."""
 
+import ctypes
 from typing import Any
 
 import torch
@@ -11,9 +12,15 @@ from vllm.model_executor.layers.quantization.auto_gptq import AutoGPTQConfig
 from vllm.platforms import PlatformEnum
 from vllm.v1.sample import sampler
 from vllm.v1.sample.ops import topk_topp_sampler
+from vllm.v1.worker.cpu_model_runner import CPUModelRunner
+from vllm.v1.worker.cpu_worker import CPUWorker
 
 from ..weights.cpu_kernels import Int4Kernel, Int8Config, pack_as_half
 
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+_compile_or_warm_up = CPUWorker.compile_or_warm_up_model
+_sample_tokens = CPUModelRunner.sample_tokens
 _dispatch_dense = layer_utils.dispatch_cpu_unquantized_gemm
 _filter_by_sorting = topk_topp_sampler.apply_top_k_top_p
 _gather_logprobs = sampler.Sampler.gather_logprobs
@@ -21,6 +28,25 @@ _gather_logprobs = sampler.Sampler.gather_logprobs
 
 class Extension:
     """Naming this as `worker_extension_cls` makes each worker import the module."""
+
+
+def _warm_up(worker: Any) -> Any:
+    """From here on, have malloc keep a step's buffers, which it would hand back and fault in again each layer."""
+    libc = ctypes.CDLL(None)
+    libc.malloc_trim(0)
+    libc.mallopt(_M_MMAP_THRESHOLD, 32 * 2**20)
+    libc.mallopt(_M_TRIM_THRESHOLD, 128 * 2**20)
+    return _compile_or_warm_up(worker)
+
+
+def _sample_sparing_seeds(runner: Any, *arguments: Any) -> Any:
+    """Keep a seeded request's generator out of the steps that prefill only a part of its prompt."""
+    generators = runner.input_batch.generators
+    aside = {row: generators.pop(row) for row in list(generators) if runner.discard_request_mask.np[row]}
+    try:
+        return _sample_tokens(runner, *arguments)
+    finally:
+        generators.update(aside)
 
 
 def _dispatch_half(layer: Any, remove_weight: bool) -> None:
@@ -72,7 +98,11 @@ if not torch.cpu._is_avx512_bf16_supported():
 linear.register_linear_kernel(Int4Kernel, PlatformEnum.CPU)
 register_quantization_config(Int8Config.get_name())(Int8Config)
 
+# After such a step vLLM rewinds the generator with a call that only CUDA has, and dies. This can go when it doesn't.
+CPUModelRunner.sample_tokens = _sample_sparing_seeds
+
 # These are for speed alone, and each can go once vLLM is as quick without it.
+CPUWorker.compile_or_warm_up_model = _warm_up
 layer_utils.dispatch_cpu_unquantized_gemm = _dispatch_half
 topk_topp_sampler.apply_top_k_top_p = _filter_top
 sampler.Sampler.gather_logprobs = staticmethod(_gather_unsorted)

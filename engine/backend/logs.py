@@ -21,6 +21,7 @@ class EngineLog:
         route_logs(self._handler)
         if not verbose:
             warnings.filterwarnings("ignore", module=r"(vllm|torch|transformers)\b")
+            logging.getLogger("torch._library.triton").setLevel(logging.ERROR)
 
     def text(self) -> str:
         self._file.seek(0)

@@ -56,15 +56,16 @@ class _Answer(Response):
         try:
             data = await _read(fastapi.Request(scope, receive))
         except ClientDisconnect:
-            return None
+            return
         except RequestError as error:
-            return await _json(error_body(error), 413)(scope, receive, send)
+            await _json(error_body(error), 413)(scope, receive, send)
+            return
         tasks = [asyncio.create_task(self._reply(data, scope, receive, send)), asyncio.ensure_future(receive())]
         try:
             done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
             done.pop().result()
         except TimeoutError:
-            return None
+            return
         finally:
             for task in tasks:
                 task.cancel()
@@ -74,14 +75,13 @@ class _Answer(Response):
             body = parse_json(data, "body") if scope["method"] == "POST" else {}
             if not isinstance(body, dict):
                 raise RequestError("body", "should be a JSON object")
-            result = await self._produce(body)
+            result, status = await self._produce(body), 200
         except SpoutError as error:
-            status = self._bad_request if isinstance(error, RequestError) else 500
-            return await _json(error_body(error), 503 if isinstance(error, EngineError) else status)(
-                scope, receive, send
-            )
+            result = error_body(error)
+            status = {RequestError: self._bad_request, EngineError: 503}.get(type(error), 500)
         if isinstance(result, dict):
-            return await _json(result)(scope, receive, send)
+            await _json(result, status)(scope, receive, send)
+            return
         headers = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
         async with aclosing(result) as events:
             await send({"type": "http.response.start", "status": 200, "headers": headers})

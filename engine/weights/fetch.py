@@ -56,11 +56,8 @@ def _cached(settings: Settings) -> Path | None:
         config = try_to_load_from_cache(settings.model_name, "config.json", settings.hub_cache, settings.revision)
         if isinstance(config, str):
             folder = Path(config).parent
-            files = inspect(folder, settings.allow_pickle).files
-            # Without an index, as in EXL2 checkpoints, only the names tell how many shards there are.
-            shards = files[0].stem.rpartition("-of-")[2]
-            whole = not shards.isdigit() or int(shards) <= len(files)
-            if whole and any((folder / name).exists() for name in _TOKENIZERS):
+            inspect(folder, settings.allow_pickle)  # Raises if a file is missing.
+            if any((folder / name).exists() for name in _TOKENIZERS):
                 return folder
     return None
 

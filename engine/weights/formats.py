@@ -1,9 +1,10 @@
 """What a folder of weights holds, and whether a device can run it."""
 
 import json
+import re
 from collections.abc import Collection
 from dataclasses import dataclass
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
 
@@ -12,6 +13,7 @@ from ..settings import Device, Settings
 
 _LEGACY_CONFIGS = ("quantize_config.json", "quant_config.json")
 _PLUGINS = {"bitsandbytes": ("vllm-bnb-plugin", "bnb"), "gguf": ("vllm-gguf-plugin", "gguf")}
+_SHARD = re.compile(r"(.+)-(?!00000)\d{5}-of-(\d{5})(\.\w+)")
 INDEXES = {".safetensors": "model.safetensors.index.json", ".bin": "pytorch_model.bin.index.json"}
 
 
@@ -53,6 +55,10 @@ def weight_files(names: Collection[str], index_folder: Path, source: str, allow_
     # Quantisers often leave behind the index of the original, which lists none of the files that are there.
     if not shards.isdisjoint(found):
         return sorted(shards)
+    # Without an index, as in EXL2 checkpoints, only the names tell how many shards there are.
+    if numbered := _SHARD.fullmatch(min(found)):
+        stem, count, suffix = numbered.groups()
+        return [f"{stem}-{number:05d}-of-{count}{suffix}" for number in range(1, int(count) + 1)]
     return sorted(found)
 
 
@@ -99,7 +105,7 @@ def inspect(folder: Path, allow_pickle: bool = False) -> Checkpoint:
     if not folder.is_dir():
         raise SetupError(f"{folder} is not a folder. Point SPOUT_MODEL at the one that holds config.json.")
     names = [path.name for path in folder.iterdir()]
-    files = [folder / PurePosixPath(name) for name in weight_files(names, folder, str(folder), allow_pickle)]
+    files = [folder / name for name in weight_files(names, folder, str(folder), allow_pickle)]
     if missing := [path.name for path in [folder / "config.json", *files] if not path.exists()]:
         raise SetupError(f"{folder} lacks {', '.join(missing[:3])}. Copy or download the checkpoint again.")
     config = read_json(folder / "config.json")

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 
 from engine import Request, RequestError
-from tests.support import fuzz
+from tests.support import fuzz, models
 from tests.support.models import CHAT, CONTINUE, MULTI_TURN, PERSON, PERSON_FORMAT, RAW, WEATHER, assert_greedy
 from tests.support.processes import wait_for
 
@@ -32,9 +32,9 @@ def test_greedy_text_from_plain_and_async_code(engine, fields):
 
 
 def test_wide_characters_arrive_whole(engine):
-    request = Request("🦩鬱🧑‍🚀 " * 8, **RAW, temperature=0, max_new_tokens=30)
+    request = Request("a: 🦩鬱🧑‍🚀\n" * 4 + "a:", **RAW, temperature=0, max_new_tokens=30)
     texts = [chunk.text for chunk in engine.stream(request)]
-    assert "🦩" in "".join(texts)
+    assert "🦩鬱🧑‍🚀" in "".join(texts)
     assert all(texts[:-1])
     assert "\ufffd" not in "".join(texts)
 
@@ -59,7 +59,8 @@ def test_prompt_ending_in_a_replacement_character_is_not_echoed(engine):
 
 @pytest.mark.small_model
 def test_end_token_first(engine):
-    prompt = "<|im_start|>user\nWhat is 2+2?<|im_end|>\n<|im_start|>assistant\nThe answer is 4."
+    chat = models.smol_tokenizer().decode(models.prompt_ids({"prompt": "What is the capital of France?"}))
+    prompt = chat + "The capital of France is Paris."
     answer = engine.generate(Request(prompt, **RAW, temperature=0))
     assert (answer.text, answer.summary.finish_reason, answer.summary.completion_tokens) == ("", "stop", 1)
     held_off = engine.generate(Request(prompt, **RAW, temperature=0, min_tokens=3, max_tokens=3))
@@ -75,11 +76,18 @@ def test_the_limit_counts_tokens(engine, name):
 @pytest.mark.parametrize("extra", [{}, {"mix_prompt": "Tell a joke."}, {"token_healing": True}])
 def test_seeds_repeat(engine, extra):
     def sample(seed):
-        return engine.generate(Request("Invent a name.", temperature=1, seed=seed, max_tokens=8, **extra))
+        return engine.generate(Request("Write a poem.", temperature=1, seed=seed, max_tokens=8, **extra))
 
     assert sample(0).text == sample(0).text != sample(1).text
     chosen = sample(None)
     assert sample(chosen.summary.seed).text == chosen.text
+
+
+def test_a_seed_repeats_when_its_prefill_is_split(engine):
+    request = Request("word " * 400 + "Write a poem.", temperature=1, seed=3, max_tokens=8)
+    with engine.stream(Request("other " * 200, max_tokens=1)):
+        split = engine.generate(request).text
+    assert engine.generate(request).text == split
 
 
 def test_huge_limit_is_clamped_to_the_context(engine):

@@ -23,7 +23,7 @@ def cog():
         assert server.process.wait(40) == 0
         server.assert_gone()
         assert CHAT["prompt"] not in server.log
-        assert "INFO" not in server.log
+        assert "[vllm." not in server.log
 
 
 @pytest.mark.parametrize("fields", [CHAT, CONTINUE, MULTI_TURN])

@@ -86,6 +86,7 @@ class OpenAI:
             chat_template=model.prompter.template.source,
             chat_template_content_format="string",
             tool_call_parser=model.tool_parser,
+            tool_strict_level="parameter",  # Otherwise even a forced call may ignore its schema.
             enable_auto_tool_choice=bool(model.tool_parser),
             structured_outputs_config=config.structured_outputs_config,
             enable_log_requests=False,

@@ -1,0 +1,74 @@
+"""A stand-in for the Hub that serves the small model, and can be made to stop halfway."""
+
+import hashlib
+import json
+import threading
+from contextlib import contextmanager, suppress
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import urlsplit
+
+from .models import small_folder
+
+COMMIT = "c" * 40
+UNNEEDED = {"pytorch_model.bin": b"pickle", "onnx/model.onnx": b"onnx", "modeling.py": b"code", "README.md": b"text"}
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        path, files = urlsplit(self.path).path, self.server.files
+        self.server.tokens.add(self.headers["Authorization"])
+        for word, code in (("gated", "GatedRepo"), ("misspelt", "RepoNotFound"), ("no-such", "RevisionNotFound")):
+            if word in path:
+                return self.reply(403 if word == "gated" else 404, b"{}", {"X-Error-Code": code})
+        if "/tree/" in path:
+            listing = [{"type": "file", "path": name, "size": len(files[name]), "oid": etag(name)} for name in files]
+            return self.reply(200, json.dumps(listing).encode())
+        if path.startswith("/api/"):
+            info = {"id": "test/model", "sha": COMMIT, "siblings": [{"rfilename": name} for name in files]}
+            return self.reply(200, json.dumps(info).encode())
+        name = path.split("/", 5)[5]
+        self.server.asked.add(name)
+        start = int(self.headers.get("Range", "bytes=0-")[6:].partition("-")[0])
+        headers = {"ETag": f'"{etag(name)}"', "X-Repo-Commit": COMMIT}
+        return self.reply(206 if start else 200, memoryview(files[name])[start:], headers)
+
+    do_HEAD = do_GET
+
+    def reply(self, status, data, headers=None):
+        with suppress(OSError):
+            self.send_response(status)
+            for name, value in {"Content-Length": len(data), **(headers or {})}.items():
+                self.send_header(name, value)
+            self.end_headers()
+            if self.command == "GET":
+                self.wfile.write(data[: len(data) // 2])
+                if len(data) > 10**8:
+                    self.server.halfway.set()
+                    self.server.go_on.wait(60)
+                self.wfile.write(data[len(data) // 2 :])
+
+    def log_message(self, *_):
+        pass
+
+
+def etag(name):
+    return hashlib.sha1(name.encode()).hexdigest()
+
+
+@contextmanager
+def hub():
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.files = {path.name: path.read_bytes() for path in small_folder().iterdir() if path.is_file()} | UNNEEDED
+        server.asked, server.tokens = set(), set()
+        server.halfway, server.go_on = threading.Event(), threading.Event()
+        server.variables = {
+            "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
+            "HF_TOKEN": "hf_testsecret",
+            "HF_HUB_DISABLE_XET": "1",
+        }
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        try:
+            yield server
+        finally:
+            server.go_on.set()
+            server.shutdown()

@@ -1,0 +1,51 @@
+"""Spout outside its checkout. The new environment borrows this one's vLLM, to save gigabytes."""
+
+import shutil
+import subprocess
+import sys
+import sysconfig
+
+import pytest
+import yaml
+
+from tests.support.models import CHAT, ROOT, assert_greedy
+from tests.support.processes import environment
+
+UV = [sys.executable, "-m", "uv"]
+
+
+def run(*command, **options):
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, **options)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+@pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.slow)])
+def test_spout_run_works_when_installed(source, tmp_path):
+    copy = tmp_path / "source"
+    shutil.copytree(ROOT, copy, ignore=shutil.ignore_patterns(".*", "build", "*.egg-info", "models"))
+    if source == "wheel":
+        run(*UV, "build", "--wheel", "--python", sys.executable, copy)
+        (package,) = copy.glob("dist/cog_spout-*.whl")
+    else:
+        for step in (["init"], ["add", "."], ["-c", "user.name=test", "-c", "user.email=test", "commit", "-m", "test"]):
+            run("git", "-C", copy, *step)
+        package = f"git+{copy.as_uri()}"
+    run(*UV, "venv", "--python", sys.executable, tmp_path / "env")
+    run(*UV, "pip", "install", "--python", tmp_path / "env/bin/python", "--no-deps", package)
+    shutil.rmtree(copy)
+    (site,) = tmp_path.glob("env/lib/*/site-packages")
+    (site / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+
+    variables = environment(template="chatml") | {"PYTHONPATH": ""}
+    fields = CHAT | {
+        "messages": [{"role": "system", "content": "Be brief."}, {"role": "user", "content": CHAT["prompt"]}]
+    }
+    flags = ["--system-prompt", "Be brief.", "--temperature", "0", "--max-new-tokens", "12"]
+    assert_greedy(run(tmp_path / "env/bin/spout", "run", CHAT["prompt"], *flags, cwd=tmp_path, env=variables), fields)
+
+
+def test_the_gpu_set_resolves_for_the_images_python():
+    version = yaml.safe_load((ROOT / "cog.yaml").read_text())["build"]["python_version"]
+    target = ["--python-version", version, "--python-platform", "x86_64-manylinux_2_35", "--python", sys.executable]
+    assert "vllm==0.32.0" in run(*UV, "pip", "compile", ROOT / "requirements/gpu.txt", *target)

@@ -1,0 +1,32 @@
+import io
+import tracemalloc
+from types import SimpleNamespace
+
+from engine import Chunk, Settings, Stream, Summary
+from engine.frontends.cli.batch import records
+from engine.frontends.cli.run import side_by_side
+
+
+def test_side_by_side_wraps_into_bands():
+    answers = {alpha: Chunk("one two three four five six seven") for alpha in (0, 0.5, 1)}
+    lines = side_by_side(answers, 60).splitlines()
+    assert max(map(len, lines)) <= 60
+    assert [cell.strip() for cell in lines[0].split("|")] == ["alpha 0", "alpha 0.5"] and "alpha 1" in lines
+
+
+def test_batch_memory_stays_flat():
+    def answer(request, interval):
+        stream = Stream()
+        stream.finish(Chunk(request.prompt, Summary("stop", 1, 1, 0, 0, 0)))
+        return stream
+
+    def peak(count):
+        file = io.StringIO('{"prompt": "Hello"}\n' * count)
+        tracemalloc.start()
+        done = sum(1 for _ in records(SimpleNamespace(settings=Settings(), stream=answer), file, {}))
+        size = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        assert done == count
+        return size
+
+    assert peak(10_000) < 1.2 * peak(1000)

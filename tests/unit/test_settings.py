@@ -1,0 +1,82 @@
+from pathlib import Path
+
+import pytest
+
+from engine import Settings, SetupError
+from engine.backend.arguments import Hardware, engine_arguments, environment
+from engine.backend.startup import find_hardware
+from engine.frontends.listening import bind
+from engine.frontends.runpod_jobs import simple_request, worker_vllm_settings
+from engine.weights.formats import Checkpoint
+
+MISTRAL = {"num_attention_heads": 32, "num_key_value_heads": 8, "hidden_size": 4096, "intermediate_size": 14336}
+AWQ = Checkpoint(Path("/m"), [Path("/m/model.safetensors")], MISTRAL, "awq", {"group_size": 128})
+
+
+def on_gpus(count, capability=(9, 0), **settings):
+    return engine_arguments(Settings(**settings), AWQ, Hardware("gpu", count, capability), False)
+
+
+def test_variables_and_their_precedence(monkeypatch):
+    for name, value in {"MAX_CONCURRENCY": "", "ENGINE_ARGS": '{"seed": 1}', "MODEL": "a/b", "DTYPE": "half"}.items():
+        monkeypatch.setenv(f"SPOUT_{name}", value)
+    settings = Settings(dtype="float32")
+    assert (settings.max_concurrency, settings.engine_args, settings.dtype) == (64, {"seed": 1}, "float32")
+    monkeypatch.setenv("MODEL_NAME", "c/d")
+    monkeypatch.setenv("MAX_CONCURRENCY", "3")
+    assert (worker_vllm_settings({}).model, worker_vllm_settings({}).max_concurrency) == ("a/b", 3)
+
+
+@pytest.mark.parametrize("values", [{"max_concurrency": 0}, {"engine_args": "[1]"}, {"colour": 1}])
+def test_bad_settings_are_named(values):
+    with pytest.raises(SetupError, match=f"^SPOUT_{next(iter(values)).upper()}: "):
+        Settings(**values)
+
+
+@pytest.mark.parametrize(("gpus", "used"), [(1, 1), (2, 2), (3, 2), (8, 8)])
+def test_tensor_parallelism_takes_the_gpus_that_divide_the_model(gpus, used):
+    assert on_gpus(gpus)["tensor_parallel_size"] == used
+
+
+def test_gpu_arguments_are_vllms_and_leave_its_fast_paths_on():
+    from vllm.config.quantization import _ONLINE_SHORTHANDS
+    from vllm.engine.arg_utils import AsyncEngineArgs
+
+    arguments = on_gpus(1)
+    assert arguments.keys() <= AsyncEngineArgs.__dataclass_fields__.keys()
+    assert arguments["enable_prefix_caching"] and not arguments.keys() & {"enforce_eager", "quantization"}
+    methods = [on_gpus(1, card, quantization="8bit")["quantization"] for card in ((8, 0), (8, 9))]
+    assert methods == ["fp8_per_tensor", "fp8_per_channel"] and set(methods) <= _ONLINE_SHORTHANDS.keys()
+
+
+def test_engine_args_override_our_choices():
+    arguments = on_gpus(4, dtype="half", engine_args={"dtype": "bfloat16", "data_parallel_size": 4})
+    assert arguments["dtype"] == "bfloat16" and "tensor_parallel_size" not in arguments
+
+
+def test_a_gpu_install_without_a_gpu_says_so(monkeypatch):
+    monkeypatch.setattr("torch.cuda.device_count", lambda: 0)
+    with pytest.raises(SetupError, match="finds no NVIDIA GPU"):
+        find_hardware("gpu")
+
+
+def test_caches_go_on_runpods_volume_and_nothing_phones_home(monkeypatch, tmp_path):
+    monkeypatch.setattr("engine.settings.RUNPOD_VOLUME", tmp_path)
+    variables = environment(Settings(), "gpu")
+    assert Settings().hub_cache == tmp_path / "huggingface-cache/hub"
+    assert Path(variables["VLLM_CACHE_ROOT"]).is_relative_to(tmp_path) and variables["VLLM_NO_USAGE_STATS"] == "1"
+
+
+@pytest.mark.parametrize(("host", "warns"), [("127.0.0.1", False), ("0.0.0.0", True)])
+def test_listening_beyond_loopback_warns(host, warns, caplog):
+    bind(host, 0, "Set a key.").close()
+    assert ("Set a key." in caplog.text) == warns
+
+
+def test_runpods_simple_handler_stops_at_chatmls_end():
+    request = simple_request({"prompt": "Hi", "stop": "x"})
+    assert (request.stop, request.prompt_template, request.repetition_penalty) == (
+        ["x", "<|im_end|>"],
+        "{prompt}",
+        1.15,
+    )

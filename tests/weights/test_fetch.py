@@ -1,0 +1,57 @@
+import errno
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from engine import Settings, SetupError
+from engine.weights.fetch import prepare
+from tests.support.hub import UNNEEDED, hub
+from tests.support.processes import environment, spout, together
+
+
+def test_a_fetch_survives_a_kill_and_a_rival_and_then_needs_no_hub(tmp_path):
+    settings = {"model": "test/model", "revision": "v2", "cache_dir": tmp_path}
+    with hub() as server:
+        command, variables = [sys.executable, "-m", "engine", "fetch"], environment(**settings) | server.variables
+        with subprocess.Popen(command, env=variables, stderr=subprocess.DEVNULL) as killed:
+            assert server.halfway.wait(60)
+            killed.kill()
+        assert not list(tmp_path.glob("*/snapshots/*/model.safetensors"))
+        server.go_on.set()
+        both = together(lambda _: spout("fetch", variables=server.variables, **settings), [1, 2])
+    assert [done.returncode for done in both] == [0, 0], both
+    assert Path(both[0].stdout.strip(), "model.safetensors").read_bytes() == server.files["model.safetensors"]
+    assert (tmp_path / "models--test--model/refs/v2").exists()
+    assert not server.asked & UNNEEDED.keys()
+    assert server.tokens == {"Bearer hf_testsecret"} and "testsecret" not in str(both)
+    # The stand-in has closed, so this runs on the cache alone.
+    assert prepare(Settings(**settings)).folder == Path(both[0].stdout.strip())
+    offline = spout("run", "Hi", "--max-tokens", "2", "--json", variables=server.variables, **settings)
+    assert '"completion_tokens": 2' in offline.stdout, offline.stderr
+
+
+@pytest.mark.parametrize(
+    ("settings", "advice"),
+    [
+        ({"model": "test/gated"}, "Accept its terms"),
+        ({"model": "test/misspelt"}, "Check the spelling"),
+        ({"model": "not a name"}, "Check the spelling"),
+        ({"model": "test/model", "revision": "no-such"}, "SPOUT_REVISION"),
+    ],
+)
+def test_hub_errors_say_what_to_do(tmp_path, settings, advice):
+    with hub() as server:
+        done = spout("fetch", variables=server.variables, cache_dir=tmp_path, **settings)
+    assert (done.returncode, len(done.stderr.splitlines())) == (1, 1), done.stderr
+    assert advice in done.stderr and "testsecret" not in done.stderr
+
+
+def test_full_disk(tmp_path, monkeypatch):
+    def fail(*_, **__):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr("huggingface_hub.HfApi.model_info", fail)
+    with pytest.raises(SetupError, match="is full. Free some, or set SPOUT_CACHE_DIR"):
+        prepare(Settings(model="test/model", cache_dir=tmp_path))

@@ -1,0 +1,139 @@
+"""Each format on real vLLM, against transformers on the same weights."""
+
+import hashlib
+import json
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+
+from engine import Engine, Request
+from engine.settings import installed_device
+from tests.support import checkpoints, models
+from tests.support.processes import Server, environment, spout, together, wait_for
+
+pytestmark = [
+    pytest.mark.small_model,
+    pytest.mark.skipif(installed_device() != "cpu", reason="the small model's widths don't suit GPU kernels"),
+]
+PROBE = {"worker_extension_cls": "tests.support.probe.Probe"}
+QUESTION = {"prompt": "What is the capital of France?", "temperature": 0, "max_new_tokens": 12}
+TEXT = (
+    "The lighthouse stood at the end of a long stone pier. Every evening the keeper climbed its stairs, cleaned the "
+    "great lens, and lit the lamp. Ships that passed in the night knew the harbour by its two short flashes. In "
+    "winter the storms threw water over the roof, and the keeper could not reach the village for days. He kept a "
+    "garden of potatoes and onions, and wrote the weather in a large book. When electricity came to the coast, the "
+    "lamp was replaced by a machine, and the keeper moved to a small house on the hill, where he could still see it."
+)
+
+
+def start(folder, **settings):
+    return Engine(model=folder, dtype="float32", engine_args=PROBE, **settings)
+
+
+def bytes_per_weight(engine):
+    return engine.submit(engine.model.backend.llm.collective_rpc("bytes_per_weight")).result()[0]
+
+
+def assert_agrees(engine, reference, tolerance):
+    """Over each position's 20 likeliest tokens, after a prompt and at every step of an answer."""
+    prompt = models.prompt_ids(QUESTION)
+    ids = prompt + models.smol_tokenizer().encode("The capital of France is Paris, which lies on the Seine.")
+    expected = reference(torch.tensor([ids])).logits[0, len(prompt) - 1 :].log_softmax(-1).topk(20)
+    prefixes = [ids[:end] for end in range(len(prompt), len(ids) + 1)]
+    rows = np.array(engine.submit(engine.model.backend.rows(prefixes)).result())
+    errors = np.abs(np.take_along_axis(rows, expected.indices.numpy(), 1) - expected.values.numpy())
+    print(f"log-probability error: mean {errors.mean():.5f}, max {errors.max():.5f}")
+    assert errors.mean() < tolerance and errors.max() < 6 * tolerance
+
+
+@pytest.mark.parametrize("kind", ["awq", "gptq", "compressed_tensors"])
+def test_four_bit(kind, tmp_path):
+    reference = getattr(checkpoints, f"write_{kind}")(tmp_path)
+    with start(tmp_path) as engine:
+        # The kernel rounds its input and output to bfloat16.
+        assert_agrees(engine, reference, tolerance=0.05)
+        assert bytes_per_weight(engine) < 0.6
+    if kind == "awq":
+        with Server("cog", "--port", "0", model=tmp_path, dtype="") as cog:
+            assert "Paris" in cog.predict_text(QUESTION)
+
+
+def perplexity(engine, ids):
+    from vllm import SamplingParams
+    from vllm.inputs import tokens_input
+
+    async def score():
+        params = SamplingParams(max_tokens=1, prompt_logprobs=0)
+        return [output async for output in engine.model.backend.llm.generate(tokens_input(ids), params, "score")][-1]
+
+    positions = engine.submit(score()).result().prompt_logprobs
+    return np.exp(-np.mean([position[token].logprob for position, token in zip(positions[1:], ids[1:], strict=True)]))
+
+
+def test_8bit():
+    ids = models.smol_tokenizer().encode(TEXT)
+    original = models.reference_model()(torch.tensor([ids]), labels=torch.tensor([ids])).loss.exp().item()
+    with start(models.SMALL, quantization="8bit") as engine:
+        quantised, size = perplexity(engine, ids), bytes_per_weight(engine)
+    print(f"perplexity {quantised:.3f} against {original:.3f}; {size:.3f} bytes a weight")
+    assert quantised == pytest.approx(original, rel=0.02)
+    assert 1 <= size < 1.02
+
+
+def digests(folder):
+    return {path.name: hashlib.sha256(path.read_bytes()).digest() for path in folder.iterdir()}
+
+
+def test_exl2_converts_once_whatever_happens(tmp_path):
+    source, cache = tmp_path / "exl2", tmp_path / "cache"
+    reference = checkpoints.write_exl2(source)
+    before = digests(source)
+
+    command = [sys.executable, "-m", "engine", "fetch"]
+    with subprocess.Popen(command, env=environment(model=source, cache_dir=cache), stderr=subprocess.DEVNULL) as killed:
+        wait_for(lambda: list(cache.glob("spout/converted/*.partial")))
+        killed.kill()
+    assert not list(cache.glob("spout/converted/*/config.json"))
+
+    both = together(lambda _: spout("fetch", model=source, cache_dir=cache), [1, 2])
+    assert [done.returncode for done in both] == [0, 0], both
+    assert sum("unconfirmed on real checkpoints" in done.stderr and "GB of disk" in done.stderr for done in both) == 1
+    (marker,) = cache.glob("spout/converted/*/spout.json")
+    assert json.loads(marker.read_text())["format_version"] == 1
+    assert {done.stdout.strip() for done in both} == {str(marker.parent)}
+    assert len(list(marker.parent.glob("*.safetensors"))) > 1
+
+    with start(source, cache_dir=cache) as engine:
+        assert_agrees(engine, reference, tolerance=0.002)
+    assert digests(source) == before
+
+
+@pytest.mark.slow
+def test_exl2_with_8bit(tmp_path):
+    checkpoints.write_exl2(tmp_path / "exl2")
+    with start(tmp_path / "exl2", cache_dir=tmp_path / "cache", quantization="8bit") as engine:
+        assert "Paris" in engine.generate(Request(**QUESTION)).text
+        assert bytes_per_weight(engine) < 1.02
+
+
+@pytest.mark.slow
+def test_awq_with_settings_in_quant_config(tmp_path):
+    reference = checkpoints.write_awq(tmp_path)
+    config = json.loads((tmp_path / "config.json").read_text())
+    del config["quantization_config"]
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    (tmp_path / "quant_config.json").write_text('{"zero_point": true, "q_group_size": 64, "w_bit": 4}')
+    with start(tmp_path) as engine:
+        assert_agrees(engine, reference, tolerance=0.05)
+
+
+@pytest.mark.slow
+def test_pickled_weights_when_allowed(tmp_path):
+    checkpoints.save(tmp_path, models.reference_model(), {}, {})
+    (tmp_path / "model.safetensors").unlink()
+    torch.save(models.reference_model().state_dict(), tmp_path / "pytorch_model.bin")
+    with start(tmp_path, allow_pickle=True) as engine:
+        assert_agrees(engine, models.reference_model(), tolerance=0.002)
