@@ -52,7 +52,6 @@ def engine_arguments(settings: Settings, checkpoint: Checkpoint, hardware: Hardw
         "served_model_name": settings.model_name,
         "tokenizer_mode": "hf",
         "trust_remote_code": settings.trust_remote_code,
-        "load_format": "pt" if checkpoint.pickled else "auto",
         "max_model_len": settings.max_model_len or -1,  # -1 is the most that fits.
         # A mix takes two sequences, and a quarter of the slots may be mixes.
         "max_num_seqs": settings.max_concurrency + max(1, settings.max_concurrency // 4),
@@ -63,6 +62,9 @@ def engine_arguments(settings: Settings, checkpoint: Checkpoint, hardware: Hardw
         # Left free, small models pad JSON with blanks until they reach the token limit.
         "structured_outputs_config": {"backend": "xgrammar", "disable_any_whitespace": True},
     }
+    if checkpoint.format in ("plain", "awq", "gptq", "compressed-tensors"):
+        # The files that were checked, even where Mistral's own format lies beside them.
+        arguments |= {"config_format": "hf", "load_format": "hf"}
     if checkpoint.legacy_quantization:
         arguments["hf_overrides"] = {"quantization_config": checkpoint.quantization}
     if settings.quantization not in (None, "8bit"):
@@ -91,7 +93,8 @@ def _cpu_arguments(settings: Settings, checkpoint: Checkpoint, hardware: Hardwar
     arguments: Json = {
         "dtype": "bfloat16" if hardware.bfloat16 else "float32",
         "enforce_eager": True,
-        "block_size": 32,  # The smallest. A mix recomputes its last block for every token.
+        # A mix recomputes its last block for every token. The kernels for bfloat16 hardware need 32.
+        "block_size": 32 if hardware.bfloat16 else 16,
         "max_num_batched_tokens": max(512, 2 * settings.max_concurrency),  # Keeps a long prefill's steps short.
         "worker_extension_cls": f"{__package__}.cpu_worker.Extension",
     }

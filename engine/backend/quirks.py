@@ -9,6 +9,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
+from vllm.v1.engine.coordinator import DPCoordinatorProc
 from vllm.v1.engine.core import EngineCoreProc
 from vllm.v1.engine.logprobs import LogprobsProcessor
 
@@ -19,6 +20,7 @@ PAIRED = "spout_paired"
 _PARTNER_WAIT_SECONDS = 0.01
 
 _run_core = EngineCoreProc.run_engine_core
+_run_coordinator = DPCoordinatorProc.run_coordinator
 _handle_request = EngineCoreProc._handle_client_request
 _update_logprobs = LogprobsProcessor._update_sample_logprobs
 
@@ -26,14 +28,29 @@ _update_logprobs = LogprobsProcessor._update_sample_logprobs
 def install(log_path: str | None) -> None:
     """Call just before vLLM starts its core process."""
     EngineCoreProc.run_engine_core = partial(_core_main, os.getpid(), log_path)
+    DPCoordinatorProc.run_coordinator = partial(_coordinator_main, os.getpid(), log_path)
     LogprobsProcessor._update_sample_logprobs = _keep_rows_as_arrays
 
 
 def _core_main(parent: int, log_path: str | None, **arguments: Any) -> None:
-    """The start of the core process. It can go once vLLM has a hook there."""
+    _adopt(parent, log_path)
+    # The core's own workers are vLLM's business, and inherit its log.
+    os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "spawn"
+    EngineCoreProc._handle_client_request = _wait_for_partner
+    _run_core(**arguments)
+
+
+def _coordinator_main(parent: int, log_path: str | None, **arguments: Any) -> None:
+    _adopt(parent, log_path)
+    _run_coordinator(**arguments)
+
+
+def _adopt(parent: int, log_path: str | None) -> None:
+    """Set up one of vLLM's processes from inside. The wrappers above can go once vLLM has a hook there."""
     # Its own session keeps Ctrl-C and a group's SIGTERM from it: we decide when it ends.
     os.setsid()
     signal.set_wakeup_fd(-1)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
     die_with_parent(parent)
 
     output = os.open(log_path, os.O_WRONLY | os.O_APPEND) if log_path else 2
@@ -43,11 +60,6 @@ def _core_main(parent: int, log_path: str | None, **arguments: Any) -> None:
     stream = open(2, "w", buffering=1, errors="replace", closefd=False)  # noqa: SIM115
     vars(sys).update(stdout=stream, stderr=stream)
     route_logs(logging.StreamHandler(stream))
-    # The core's own workers are vLLM's business, and log to the descriptors above.
-    os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "spawn"
-
-    EngineCoreProc._handle_client_request = _wait_for_partner
-    _run_core(**arguments)
 
 
 def _wait_for_partner(core: Any, kind: Any, request: Any) -> None:

@@ -27,6 +27,8 @@ log = logging.getLogger("spout")
 INTERVAL = 0.1
 # How long the last results get to reach RunPod before the process exits.
 _LAST_WORDS_SECONDS = 2
+# How long a job that the SDK has taken may need to reach the engine.
+_HANDOVER_SECONDS = 1
 
 
 def simple_handler(engine: Engine) -> Callable[[Json], Awaitable[str | Json]]:
@@ -107,8 +109,11 @@ def _bound_shutdown(engine: Engine) -> None:
         while signals.recv(1)[0] not in (signal.SIGTERM, signal.SIGINT):
             pass
         deadline = time.monotonic() + engine.settings.shutdown_grace
-        while engine.busy and time.monotonic() < deadline and not engine.problem:
-            time.sleep(0.1)
+        idle_from = time.monotonic() + _HANDOVER_SECONDS
+        while time.monotonic() < min(deadline, idle_from) and not engine.problem:
+            time.sleep(0.05)
+            if engine.busy:
+                idle_from = time.monotonic() + _HANDOVER_SECONDS
         engine.halt("The worker is shutting down.")
         time.sleep(_LAST_WORDS_SECONDS)
         if engine.failure.done():

@@ -72,10 +72,6 @@ class Checkpoint:
     legacy_quantization: bool = False  # Its settings are outside config.json, where vLLM doesn't look.
 
     @property
-    def pickled(self) -> bool:
-        return self.files[0].suffix in (".bin", ".pt")
-
-    @property
     def weight_bytes(self) -> int:
         return sum(path.stat().st_size for path in self.files)
 

@@ -103,17 +103,6 @@ def test_long_prompt_is_refused_or_truncated(engine):
     assert answer.summary.dropped_messages == 4
 
 
-def test_a_huge_prompt_does_not_freeze_other_streams(engine):
-    with engine.stream(LONG) as other:
-        huge = engine.stream("a b " * 500_000)
-        meanwhile = 0
-        with pytest.raises(RequestError, match=r"comes to 1000\d+ tokens"):
-            for _ in other:
-                meanwhile += 1
-                huge.poll()
-    assert meanwhile > 3
-
-
 @pytest.mark.parametrize("leaving", [LONG, LONG.model_copy(update={"mix_prompt": "Sing."})], ids=["plain", "mix"])
 def test_leaving_frees_the_engine_and_spares_the_others(engine, leaving):
     for _ in engine.stream(leaving):

@@ -47,8 +47,10 @@ def test_sweep():
 @pytest.mark.small_model
 def test_chat_remembers_edits_lines_and_survives_ctrl_c():
     screen, terminal = pty.openpty()
-    command = ["setsid", "--ctty", sys.executable, "-m", "engine", "chat", "--temperature", "0"]
-    process = subprocess.Popen(command, stdin=terminal, stdout=terminal, stderr=terminal, env=environment())
+    command = ["setsid", "--ctty", sys.executable, "-m", "engine", "chat", "--temperature", "0", "--max-tokens", "30"]
+    process = subprocess.Popen(
+        command, stdin=terminal, stdout=terminal, stderr=terminal, env=environment() | {"TERM": "dumb"}
+    )
     shown = bytearray()
 
     def expect(text):
@@ -57,7 +59,7 @@ def test_chat_remembers_edits_lines_and_survives_ctrl_c():
                 shown.extend(os.read(screen, 65536))
             return text in shown
 
-        wait_for(seen, 120)
+        wait_for(seen)
         before, _, after = bytes(shown).partition(text)
         shown[:] = after
         return before
@@ -66,17 +68,20 @@ def test_chat_remembers_edits_lines_and_survives_ctrl_c():
         expect(b"> ")
         os.write(screen, b"Write a very long story about the sea.\r")
         expect(b"sea.\r\n")
-        expect(b" the ")
+        expect(b" ")
         os.write(screen, b"\x03")
-        assert len(expect(b"\n> ")) < 200
+        assert len(expect(b"\n> ").split()) < 12
         os.write(screen, b"/reset\r")
         expect(b"> ")
-        os.write(screen, b"is called Rex. Just say OK.\x01My dog \r")  # Ctrl-A goes to the line's start.
-        expect(b"\n> ")
-        os.write(screen, b"What is my dog called?\r")
-        expect(b"Rex")
-        os.write(screen, b"\x03")
-        expect(b"\n> ")
+        history = []
+        # Ctrl-A goes to the start of the line.
+        for keys, line in (("is Rex.\x01My dog ", "My dog is Rex."), ("What is he called?",) * 2):
+            os.write(screen, f"{keys}\r".encode())
+            expect(b"\r\n")
+            answer = expect(b"\r\n\r\n> ").decode().replace("\r\n", "\n")
+            history += [{"role": "user", "content": line}]
+            assert_greedy(answer, {"messages": history, "max_new_tokens": 30})
+            history += [{"role": "assistant", "content": answer}]
         os.write(screen, b"/exit\r")
         assert process.wait(30) == 0
     finally:

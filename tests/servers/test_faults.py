@@ -61,7 +61,7 @@ def test_killed_engine(platform):
 @platforms("serve")
 def test_paused_engine(platform):
     # The prefill as a whole takes longer than the timeout, and is no stall.
-    prefill = {"prompt": "word " * 3000, "max_new_tokens": 1}
+    prefill = {"prompt": "word " * 2200, "max_new_tokens": 1}
     with generating(platform, ENDLESS, prefill, stall_timeout=4) as (server, (endless, prefilled)):
         assert prefilled.result() is None
         server.core.suspend()

@@ -1,6 +1,8 @@
 import json
 import socket
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from itertools import takewhile
 
 import httpx
 import jsonschema
@@ -197,6 +199,15 @@ def test_a_disconnect_empties_the_engine(server, path, body, stream):
         wait_for(lambda: running(server) == 1)
         assert_greedy(generate(server, CHAT)["response"], CHAT)
     server.wait_until_idle()
+
+
+def test_a_huge_prompt_does_not_freeze_other_streams(server):
+    with ThreadPoolExecutor() as pool, server.events("/generate/", ENDLESS | {"stream": True}) as events:
+        next(events)
+        huge = pool.submit(server.http.post, "/generate/", json={"prompt": "a b " * 10**6})
+        meanwhile = sum(1 for _ in takewhile(lambda _: not huge.done(), events))
+    assert "comes to 2000" in huge.result().text
+    assert meanwhile > 10
 
 
 def send_without_reading(server, path, body):

@@ -29,4 +29,4 @@ def test_batch_memory_stays_flat():
         assert done == count
         return size
 
-    assert peak(10_000) < 1.2 * peak(1000)
+    assert peak(20_000) < 2 * 2**20  # About 100 bytes a line, were any kept.

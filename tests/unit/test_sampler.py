@@ -75,9 +75,9 @@ def test_presence_and_frequency_count_only_the_answer():
 
 @pytest.mark.skipif(installed_device() != "cpu", reason="a change to the CPU worker")
 def test_the_cpu_workers_quick_filter_equals_vllms():
-    from engine.backend import cpu_worker
+    from engine.backend import cpu_speed
 
     logits = torch.randn(6, 3000, generator=torch.Generator().manual_seed(0)) * 3
     k, p = torch.tensor([1, 50, 1024, 2000, 3000, 3000]), torch.tensor([1, 0.95, 0.5, 0.9, 0.8, 1])
-    expected = cpu_worker._filter_by_sorting(logits.clone(), k, p).softmax(-1)
-    torch.testing.assert_close(cpu_worker._filter_top(logits, k, p).softmax(-1), expected)
+    expected = cpu_speed._filter_by_sorting(logits.clone(), k, p).softmax(-1)
+    torch.testing.assert_close(cpu_speed._filter_top(logits, k, p).softmax(-1), expected)

@@ -1,0 +1,1 @@
+"""`./spout bench`: Spout beside its peers, over loopback."""

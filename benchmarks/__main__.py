@@ -1,0 +1,58 @@
+"""The benchmark's command line."""
+
+import argparse
+import asyncio
+import sys
+import tempfile
+from pathlib import Path
+
+from engine import Settings, SpoutError
+
+from . import ceiling, report
+from .compare import measure
+from .dummy import write_dummy_model
+from .peers import BUILT_IN, built_in_peer, outside_peer
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="./spout bench", description="Measure Spout beside its peers.")
+    parser.add_argument("--model", help="a Hub id or a folder (default: the device's default model)")
+    parser.add_argument("--dummy", action="store_true", help="use random weights in the default GPU model's shape")
+    parser.add_argument("--peers", nargs="*", choices=BUILT_IN, default=["cog", "http", "vllm-same", "vllm-default"])
+    parser.add_argument("--awq", metavar="FOLDER", help="add the peer cog-awq, on this checkpoint of the same model")
+    parser.add_argument(
+        "--peer",
+        action="append",
+        default=[],
+        metavar="NAME=URL|COMMAND",
+        help="add an OpenAI-compatible server: its URL, or a command that starts it on {port}",
+    )
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--tokens", type=int, default=64, help="output tokens a request")
+    parser.add_argument("--ceiling", action="store_true", help="measure the front ends on a scripted token source")
+    parser.add_argument("--out", type=Path, default=Path("bench-results"))
+    options = parser.parse_args()
+    options.out.mkdir(parents=True, exist_ok=True)
+    if options.ceiling:
+        asyncio.run(ceiling.main(options.rounds, options.out))
+        return
+
+    with tempfile.TemporaryDirectory() as scratch:
+        settings = write_dummy_model(Path(scratch)) if options.dummy else Settings(model=options.model)
+        peers = [built_in_peer(name, settings) for name in options.peers]
+        if options.awq:
+            peers.append(built_in_peer("cog", Settings(model=options.awq), "cog-awq"))
+        peers += [outside_peer(text) for text in options.peer]
+        runs: report.Runs = {peer.name: [] for peer in peers}
+        for number in range(options.rounds):
+            # Back and forth, so that a drift in the machine's speed favours nobody.
+            for peer in peers[:: -1 if number % 2 else 1]:
+                print(f"Round {number + 1}: {peer.name}", file=sys.stderr)
+                runs[peer.name].append(asyncio.run(measure(peer, options.tokens, number)))
+    print(report.write(runs, settings.model_name, options.out))
+
+
+try:
+    main()
+except SpoutError as error:
+    sys.exit(f"spout bench: {error}")

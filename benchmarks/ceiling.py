@@ -1,0 +1,71 @@
+"""How many tokens the real front ends can carry, when the model is no limit."""
+
+import asyncio
+import json
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from aiohttp import web
+
+from .load import ask, rate, spout_fields
+from .peers import Peer, Running, launch
+from .report import Runs, table
+
+VARIABLES = {"SPOUT_MODEL": "HuggingFaceTB/SmolLM2-135M-Instruct"}  # For its tokenizer.
+# The script keeps beginning these, and never finishes one.
+STOPS = ["\nUser:", "###", "</s>", "the end"]
+LENGTHS = (1000, 10_000)
+WEBHOOK_RATE = 500
+
+
+async def _webhook_rate(server: Running, tokens: int) -> float:
+    """Bytes of webhooks for each second of a generation at a GPU's pace."""
+    received, done = 0, asyncio.Event()
+
+    async def hook(request: web.BaseRequest) -> web.Response:
+        nonlocal received
+        body = await request.content.read()
+        received += len(body)
+        if json.loads(body)["status"] in ("succeeded", "failed"):
+            done.set()
+        return web.Response()
+
+    runner = web.ServerRunner(web.Server(hook))
+    await runner.setup()
+    await web.TCPSite(runner, "127.0.0.1", 0).start()
+    fields = spout_fields(str(WEBHOOK_RATE), tokens, {"stop": STOPS})
+    began = time.perf_counter()
+    body = {"input": fields, "webhook": f"http://127.0.0.1:{runner.addresses[0][1]}/"}
+    async with server.session.post("/predictions", json=body) as response:
+        await response.read()
+    seconds = time.perf_counter() - began
+    await asyncio.wait_for(done.wait(), 30)
+    await runner.cleanup()
+    return received / seconds
+
+
+async def _round(server: Running) -> dict[str, float]:
+    await asyncio.sleep(0.5)  # Cog frees a slot a moment after its answer ends.
+    wave = await asyncio.gather(*(ask(server, "0", 2000, stop=STOPS) for _ in range(64)))
+    figures = {"tokens/s, 64 streams": rate(wave, 2000)}
+    for tokens in LENGTHS:
+        figures[f"µs a token, {tokens:,} tokens"] = 1e6 / rate([await ask(server, "0", tokens, stop=STOPS)], tokens)
+    for tokens in LENGTHS if server.peer.protocol == "cog" else ():
+        figures[f"webhook kB/s, {tokens:,} tokens"] = await _webhook_rate(server, tokens) / 1000
+    return figures
+
+
+async def main(rounds: int, out: Path) -> None:
+    runs: Runs = {}
+    with tempfile.TemporaryDirectory() as project:
+        predictor = (Path(__file__).parents[1] / "predict.py").read_text()
+        Path(project, "predict.py").write_text(f"import benchmarks.scripted\n{predictor}")
+        cog = [sys.executable, "-m", "engine", "cog", "--port", "{port}"]
+        http = [sys.executable, "-m", "benchmarks.scripted", "serve", "--port", "{port}"]
+        for peer in (Peer("cog", "cog", cog, VARIABLES, folder=Path(project)), Peer("http", "http", http, VARIABLES)):
+            async with launch(peer) as server:
+                runs[peer.name] = [await _round(server) for _ in range(rounds)]
+    (out / "ceiling.json").write_text(json.dumps(runs, indent=1))
+    print(table(runs))

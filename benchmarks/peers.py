@@ -1,0 +1,139 @@
+"""The servers under test: how each starts, and how it is asked."""
+
+import asyncio
+import json
+import os
+import shlex
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+import aiohttp
+import psutil
+
+from engine import Settings, SpoutError
+from engine.backend.arguments import engine_arguments, environment
+from engine.backend.startup import find_hardware
+from engine.request import Json
+from engine.settings import installed_device
+from engine.weights.fetch import prepare
+
+BUILT_IN = ("cog", "http", "vllm-same", "vllm-tuned", "vllm-default")
+Protocol = Literal["cog", "http", "openai"]
+
+
+@dataclass(frozen=True)
+class Peer:
+    name: str
+    protocol: Protocol
+    command: list[str] = field(default_factory=list)  # With {port} in it.
+    variables: dict[str, str] = field(default_factory=dict)
+    url: str = ""  # Of a server that is already running.
+    folder: Path | None = None
+
+
+def _flags(arguments: Json) -> list[str]:
+    flags = []
+    for name, value in arguments.items():
+        flag = "--" + name.replace("_", "-")
+        if value is not False:
+            flags.append(flag if value is True else f"{flag}={json.dumps(value) if isinstance(value, dict) else value}")
+    return flags
+
+
+def built_in_peer(kind: str, settings: Settings, name: str = "") -> Peer:
+    device = installed_device()
+    checkpoint = prepare(settings, device)
+    if kind in ("cog", "http"):
+        command = [sys.executable, "-m", "engine", "cog" if kind == "cog" else "serve", "--port", "{port}"]
+        variables = {"SPOUT_MODEL": str(checkpoint.folder), "SPOUT_ENGINE_ARGS": json.dumps(settings.engine_args)}
+        return Peer(name or kind, "cog" if kind == "cog" else "http", command, variables)
+
+    arguments: Json = {"model": checkpoint.folder, **settings.engine_args}
+    variables = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
+    if kind == "vllm-same":  # On a CPU these include our worker extension, and so our kernels.
+        arguments = engine_arguments(settings, checkpoint, find_hardware(device), metrics=False)
+        variables = environment(settings, device)
+    elif kind == "vllm-tuned":  # What a careful user finds for a CPU without bfloat16.
+        arguments |= {"dtype": "float32", "enforce_eager": True, "kv_cache_memory_bytes": 2**30}
+        variables |= {
+            "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+            "OMP_NUM_THREADS": str(len(os.sched_getaffinity(0))),
+            "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+        }
+    server = [sys.executable, "-m", "vllm.entrypoints.openai.api_server", "--host", "127.0.0.1", "--port", "{port}"]
+    return Peer(kind, "openai", server + _flags(arguments), variables)
+
+
+def outside_peer(text: str) -> Peer:
+    name, _, target = text.partition("=")
+    if target.startswith(("http://", "https://")):
+        return Peer(name, "openai", url=target.rstrip("/").removesuffix("/v1"))
+    if "{port}" not in target:
+        raise SpoutError(f"--peer {text}: give NAME=URL, or NAME=COMMAND with {{port}} in it")
+    return Peer(name, "openai", shlex.split(target))
+
+
+@dataclass
+class Running:
+    peer: Peer
+    session: aiohttp.ClientSession
+    launched: float
+    process: psutil.Process | None = None
+    log: str = ""
+    model: str = ""
+
+    def family(self) -> list[psutil.Process]:
+        return [self.process, *self.process.children(recursive=True)] if self.process else []
+
+    def memory(self) -> float:
+        """Proportional set size in GB, which counts a page that processes share only once."""
+        total = 0
+        for process in self.family():
+            with suppress(psutil.NoSuchProcess):
+                total += process.memory_full_info().pss
+        return total / 1e9
+
+    async def is_ready(self) -> bool:
+        path = {"cog": "/health-check", "http": "/health", "openai": "/health"}[self.peer.protocol]
+        with suppress(aiohttp.ClientError):
+            async with self.session.get(path) as response:
+                return response.status == 200 and (self.peer.protocol != "cog" or "READY" in await response.text())
+        return False
+
+
+@asynccontextmanager
+async def launch(peer: Peer) -> AsyncIterator[Running]:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    options = {"connector": aiohttp.TCPConnector(limit=0), "timeout": aiohttp.ClientTimeout(total=900)}
+    url = f"{peer.url or f'http://127.0.0.1:{port}'}/"
+    async with aiohttp.ClientSession(url, read_bufsize=2**22, **options) as session:  # type: ignore[arg-type]
+        server = Running(peer, session, time.perf_counter())
+        if peer.url:
+            yield server
+            return
+        with tempfile.NamedTemporaryFile() as log:
+            command = [word.replace("{port}", str(port)) for word in peer.command]
+            child = subprocess.Popen(command, env=os.environ | peer.variables, cwd=peer.folder, stdout=log, stderr=log)
+            server.process = psutil.Process(child.pid)
+            try:
+                while not await server.is_ready():
+                    if child.poll() is not None or time.perf_counter() - server.launched > 900:
+                        raise SpoutError(f"{peer.name} did not start:\n{Path(log.name).read_text()[-3000:]}")
+                    await asyncio.sleep(0.1)
+                server.log = Path(log.name).read_text(errors="replace")
+                yield server
+            finally:
+                family = server.family() if child.poll() is None else []
+                child.terminate()
+                for process in psutil.wait_procs(family, timeout=10)[1]:
+                    with suppress(psutil.NoSuchProcess):
+                        process.kill()

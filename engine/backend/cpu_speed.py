@@ -1,0 +1,93 @@
+"""Changes to vLLM 0.32's CPU worker that are for speed alone. Each can go once vLLM is as quick without it."""
+
+import ctypes
+from typing import Any
+
+import torch
+from vllm.config import get_current_vllm_config_or_none
+from vllm.model_executor.layers import utils as layer_utils
+from vllm.model_executor.layers.layernorm import RMSNorm
+from vllm.v1.attention.backend import MultipleOf
+from vllm.v1.attention.backends.cpu_attn import CPUAttentionBackend
+from vllm.v1.sample import sampler
+from vllm.v1.sample.ops import topk_topp_sampler
+
+from ..weights.cpu_kernels import pack_as_half
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+_dispatch_dense = layer_utils.dispatch_cpu_unquantized_gemm
+_filter_by_sorting = topk_topp_sampler.apply_top_k_top_p
+_gather_logprobs = sampler.Sampler.gather_logprobs
+
+
+def install() -> None:
+    layer_utils.dispatch_cpu_unquantized_gemm = _dispatch_half
+    RMSNorm.forward_cpu = _fused_norm
+    topk_topp_sampler.apply_top_k_top_p = _filter_top
+    sampler.Sampler.gather_logprobs = staticmethod(_gather_unsorted)
+    sampler.batched_count_greater_than = _count_greater
+    # Its attention has a kernel for blocks of 16 that it doesn't offer, and a mix recomputes a block for each token.
+    CPUAttentionBackend.get_supported_kernel_block_sizes = staticmethod(lambda *_, **__: [MultipleOf(16)])
+
+
+def keep_buffers() -> None:
+    """Once the weights are in, have malloc keep a step's buffers, which it would free and fault in at each layer."""
+    libc = ctypes.CDLL(None)
+    libc.malloc_trim(0)
+    libc.mallopt(_M_MMAP_THRESHOLD, 32 * 2**20)
+    libc.mallopt(_M_TRIM_THRESHOLD, 128 * 2**20)
+
+
+def _fused_norm(norm: Any, x: torch.Tensor, residual: torch.Tensor | None = None) -> Any:
+    """In eager mode vLLM runs a dozen small torch calls here, though it has one kernel for them all."""
+    if (
+        residual is None
+        or not (norm.has_weight and norm.variance_size_override is None and norm.hidden_size % 16 == 0)
+        or not (x.ndim == 2 and x.is_contiguous() and residual.is_contiguous())
+        or not x.dtype == residual.dtype == norm.weight.dtype
+    ):
+        return norm.forward_native(x, residual)
+    torch.ops._C.fused_add_rms_norm(x, residual, norm.weight.data, norm.variance_epsilon)
+    return x, residual
+
+
+def _dispatch_half(layer: Any, remove_weight: bool) -> None:
+    config = get_current_vllm_config_or_none()
+    # torch.compile can't trace the packed weights.
+    if not (config and config.model_config.enforce_eager and pack_as_half(layer)):
+        _dispatch_dense(layer, remove_weight)
+    elif remove_weight:
+        layer.weight = torch.nn.Parameter(torch.empty(0), requires_grad=False)
+
+
+def _filter_top(logits: torch.Tensor, k: torch.Tensor | None, p: torch.Tensor | None) -> torch.Tensor:
+    """vLLM sorts the whole vocabulary for top-p, even where top-k leaves only a few tokens."""
+    if k is None or p is None:
+        return _filter_by_sorting(logits, k, p)
+    few = k <= 1024
+    whole = ~few & ((k < logits.shape[1]) | (p < 1))
+    if whole.any():
+        logits[whole] = _filter_by_sorting(logits[whole], k[whole], p[whole])
+    if few.any():
+        rows = logits[few]
+        top, tokens = rows.topk(int(k[few].max()))
+        logits[few] = rows.fill_(-torch.inf).scatter_(1, tokens, _filter_by_sorting(top, k[few], p[few]))
+    return logits
+
+
+def _gather_unsorted(logprobs: torch.Tensor, count: int, token_ids: torch.Tensor) -> Any:
+    """For a mix, vLLM sorts every row of the batch whole. Only /v1's top 20 need any order."""
+    size = logprobs.shape[1]
+    if count < size:
+        return _gather_logprobs(logprobs, count, token_ids)
+    top = _gather_logprobs(logprobs, min(size, 128), token_ids)
+    every = torch.arange(size, dtype=torch.int32).expand(len(logprobs), size)
+    return top._replace(
+        logprob_token_ids=torch.cat((top.logprob_token_ids, every), 1), logprobs=torch.cat((top.logprobs, logprobs), 1)
+    )
+
+
+def _count_greater(logprobs: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
+    """vLLM compiles this line on first use, which takes many seconds and a C++ compiler."""
+    return (logprobs >= values).sum(-1)
