@@ -2,13 +2,14 @@
 
 import argparse
 import asyncio
+import json
 import sys
 import tempfile
 from pathlib import Path
 
 from engine import Settings, SpoutError
 
-from . import ceiling, report
+from . import ceiling, limits, report
 from .compare import measure
 from .dummy import write_dummy_model
 from .peers import BUILT_IN, built_in_peer, outside_peer
@@ -28,10 +29,15 @@ def main() -> None:
         help="add an OpenAI-compatible server: its URL, or a command that starts it on {port}",
     )
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--once", nargs="*", default=[], metavar="NAME", help="slow peers, for the first round only")
     parser.add_argument("--tokens", type=int, default=64, help="output tokens a request")
     parser.add_argument("--ceiling", action="store_true", help="measure the front ends on a scripted token source")
+    parser.add_argument("--limits", action="store_true", help="measure what large input costs")
     parser.add_argument("--out", type=Path, default=Path("bench-results"))
     options = parser.parse_args()
+    if options.limits:
+        asyncio.run(limits.main(Settings(model=options.model).model_name))
+        return
     options.out.mkdir(parents=True, exist_ok=True)
     if options.ceiling:
         asyncio.run(ceiling.main(options.rounds, options.out))
@@ -47,8 +53,11 @@ def main() -> None:
         for number in range(options.rounds):
             # Back and forth, so that a drift in the machine's speed favours nobody.
             for peer in peers[:: -1 if number % 2 else 1]:
+                if number and peer.name in options.once:
+                    continue
                 print(f"Round {number + 1}: {peer.name}", file=sys.stderr)
                 runs[peer.name].append(asyncio.run(measure(peer, options.tokens, number)))
+                (options.out / "results.json").write_text(json.dumps({"runs": runs}))  # Survives a later failure.
     print(report.write(runs, settings.model_name, options.out))
 
 

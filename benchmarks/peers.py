@@ -113,9 +113,10 @@ class Running:
 async def launch(peer: Peer) -> AsyncIterator[Running]:
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    options = {"connector": aiohttp.TCPConnector(limit=0), "timeout": aiohttp.ClientTimeout(total=900)}
+    # A connection for each request: servers close idle ones at different times, and a reuse can race with that.
+    connector, timeout = aiohttp.TCPConnector(limit=0, force_close=True), aiohttp.ClientTimeout(total=900)
     url = f"{peer.url or f'http://127.0.0.1:{port}'}/"
-    async with aiohttp.ClientSession(url, read_bufsize=2**22, **options) as session:  # type: ignore[arg-type]
+    async with aiohttp.ClientSession(url, connector=connector, timeout=timeout, read_bufsize=2**22) as session:
         server = Running(peer, session, time.perf_counter())
         if peer.url:
             yield server

@@ -40,7 +40,7 @@ def ratios(runs: Runs) -> Runs:
     return {
         f"{ours} ÷ {other}": [
             {measure: mine[measure] / theirs[measure] for measure in _COMPARED if measure in theirs}
-            for mine, theirs in zip(runs[ours], runs[other], strict=True)
+            for mine, theirs in zip(runs[ours], runs[other], strict=False)
         ]
         for ours, other in pairs
         if ours != other and (ours == "cog" or not other.startswith(("vllm", "http")))

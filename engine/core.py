@@ -152,7 +152,7 @@ class Engine:
                 first_token = first_token or time.perf_counter()
                 ended = tokens[-1] in task.end_tokens
                 write(text.push(tokens[:-1] if ended else tokens))
-                if text.stopped:
+                if ended or text.stopped:
                     break
         count = text.tokens + (ended and not text.stopped)
         rest = text.finish()

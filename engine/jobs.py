@@ -52,6 +52,7 @@ class JobQueue:
         self._lock = RLock()
         self._waiting: OrderedDict[Job, None] = OrderedDict()
         self._running: dict[Job, Stream] = {}
+        self._with_model: set[Job] = set()
         # Ready events, and jobs whose stream has news.
         self._inbox: SimpleQueue[Event | Job] = SimpleQueue()
 
@@ -75,10 +76,12 @@ class JobQueue:
         while self._waiting or self._running or not self._inbox.empty():
             self._start_jobs()
             item = self._inbox.get()
-            for event in [item] if isinstance(item, Event) else self._read(item):
-                event.job.stage = event.stage
-                event.job.text += event.text
-                yield event
+            if isinstance(item, Job):
+                self._read(item)
+            else:
+                item.job.stage = item.stage
+                item.job.text += item.text
+                yield item
 
     def __enter__(self) -> Self:
         return self
@@ -103,22 +106,26 @@ class JobQueue:
         else:
             self._running[job].watch(lambda: self._inbox.put(job))
 
-    def _read(self, job: Job) -> Iterator[Event]:
+    def _read(self, job: Job) -> None:
+        """Turn a stream's news into events. They go by the inbox, so that leaving the loop loses none."""
         if (stream := self._running.get(job)) is None:
             return
-        events, end = [], None
+        chunk, end = None, None
         try:
-            if chunk := stream.poll():
-                events = [Event(job, "streaming", chunk.text)] if chunk.text else []
-                end = chunk.summary and Event(job, "done", summary=chunk.summary, tool_calls=chunk.tool_calls)
+            chunk = stream.poll()
         except CancelledError:
             end = Event(job, "done", cancelled=True)
         except SpoutError as error:
             end = Event(job, "done", error=error)
-        if stream.started and job.stage == "queued":
-            yield Event(job, "prefill")
-        yield from events
+        if stream.started and job not in self._with_model:
+            self._with_model.add(job)
+            self._inbox.put(Event(job, "prefill"))
+        if chunk and chunk.text:
+            self._inbox.put(Event(job, "streaming", chunk.text))
+        if chunk and chunk.summary:
+            end = Event(job, "done", summary=chunk.summary, tool_calls=chunk.tool_calls)
         if end:
+            self._inbox.put(end)
+            self._with_model.discard(job)
             with self._lock:
                 del self._running[job]
-            yield end

@@ -18,6 +18,8 @@ from .logs import route_logs
 
 PAIRED = "spout_paired"
 _PARTNER_WAIT_SECONDS = 0.01
+_START_METHOD = "VLLM_WORKER_MULTIPROC_METHOD"
+_USERS_START_METHOD = os.environ.get(_START_METHOD)  # Read now, as configuring vLLM for a CPU overwrites it.
 
 _run_core = EngineCoreProc.run_engine_core
 _run_coordinator = DPCoordinatorProc.run_coordinator
@@ -26,16 +28,17 @@ _update_logprobs = LogprobsProcessor._update_sample_logprobs
 
 
 def install(log_path: str | None) -> None:
-    """Call just before vLLM starts its core process."""
-    EngineCoreProc.run_engine_core = partial(_core_main, os.getpid(), log_path)
+    """Call once vLLM is configured, just before it starts its core process."""
+    # A fork spares the core from importing vLLM again. vLLM itself turns to spawn where CUDA is already up.
+    for_workers, os.environ[_START_METHOD] = os.environ.get(_START_METHOD, "fork"), _USERS_START_METHOD or "fork"
+    EngineCoreProc.run_engine_core = partial(_core_main, os.getpid(), log_path, for_workers)
     DPCoordinatorProc.run_coordinator = partial(_coordinator_main, os.getpid(), log_path)
     LogprobsProcessor._update_sample_logprobs = _keep_rows_as_arrays
 
 
-def _core_main(parent: int, log_path: str | None, **arguments: Any) -> None:
+def _core_main(parent: int, log_path: str | None, for_workers: str, **arguments: Any) -> None:
     _adopt(parent, log_path)
-    # The core's own workers are vLLM's business, and inherit its log.
-    os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "spawn"
+    os.environ[_START_METHOD] = for_workers  # How the core starts its own workers is vLLM's business.
     EngineCoreProc._handle_client_request = _wait_for_partner
     _run_core(**arguments)
 

@@ -23,8 +23,6 @@ if TYPE_CHECKING:
     from ..model import Model
 
 log = logging.getLogger("spout")
-# Read now, as vLLM's CPU platform overwrites the variable.
-_START_METHOD = os.environ.get("VLLM_WORKER_MULTIPROC_METHOD") or "fork"
 
 
 def start(
@@ -54,8 +52,7 @@ def start(
     except Exception as error:
         raise _explain(error, engine_log) from error
     finally:
-        if collecting:
-            gc.enable()
+        (gc.enable if collecting else gc.disable)()
     engine_log.silence()
     ready = time.perf_counter()
     phases = (ready - began, fetched - began, imported - fetched, ready - imported)
@@ -105,8 +102,6 @@ async def _launch(
     full_context = config.model_config.max_model_len
 
     quirks.install(engine_log.path)
-    # A fork spares the core from importing vLLM again. vLLM itself turns to spawn where CUDA is already up.
-    os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = _START_METHOD
     gc.freeze()  # The collector would otherwise touch, and so copy, the pages that the fork shares.
     gc.enable()
     llm = AsyncLLM(config, Executor.get_class(config), not arguments["disable_log_stats"], log_requests=False)

@@ -28,7 +28,5 @@ async def mix(backend: Backend, task: Task, wound: Wound | None) -> AsyncGenerat
         first, second = await backend.rows([ids + answer for ids in task.sequences])
         token = await asyncio.to_thread(sampler.sample, blend(first, second, task.request.mix_alpha), allowed)
         yield [token]
-        if token in task.end_tokens:
-            return
         answer.append(token)
         allowed = None

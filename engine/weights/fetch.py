@@ -14,7 +14,7 @@ from .formats import Checkpoint, check_runnable, inspect, weight_files
 log = logging.getLogger("spout")
 
 _SMALL_FILES = (".json", ".jinja", ".model", ".tiktoken", "merges.txt", "vocab.txt")
-_UNUSED_FILES = ("trainer_state.json", "measurement.json", "_results.json")
+_UNUSED = ("trainer_state.json", "measurement.json", "_results.json")
 _TOKENIZERS = ("tokenizer.json", "tokenizer.model", "vocab.json")
 
 
@@ -56,8 +56,9 @@ def _cached(settings: Settings) -> Path | None:
         config = try_to_load_from_cache(settings.model_name, "config.json", settings.hub_cache, settings.revision)
         if isinstance(config, str):
             folder = Path(config).parent
-            inspect(folder, settings.allow_pickle)  # Raises if a file is missing.
-            if any((folder / name).exists() for name in _TOKENIZERS):
+            checkpoint = inspect(folder, settings.allow_pickle)  # Raises if a file is missing.
+            lacks_code = settings.trust_remote_code and "auto_map" in checkpoint.config and not any(folder.glob("*.py"))
+            if not lacks_code and any((folder / name).exists() for name in _TOKENIZERS):
                 return folder
     return None
 
@@ -74,12 +75,12 @@ def _download(settings: Settings, device: Device | None, while_downloading: Call
         names = [file.rfilename for file in HfApi().model_info(name, revision=revision).siblings or []]
         endings = (*_SMALL_FILES, ".py") if settings.trust_remote_code else _SMALL_FILES
         log.info("Fetching %s into %s.", name, settings.hub_cache)
-        small = [file for file in names if "/" not in file and file.endswith(endings)]
-        folder = download([file for file in small if not file.endswith(_UNUSED_FILES)])
+        small = [file for file in names if "/" not in file and file.endswith(endings) and not file.endswith(_UNUSED)]
+        folder = download(small)
         weights = weight_files(names, folder, name, settings.allow_pickle)
         check_runnable(folder, settings, device)
         while_downloading()
-        return download(weights)
+        return download(small + weights)  # The branch may have moved meanwhile.
     except errors.GatedRepoError:
         raise SetupError(f"{name} is gated. Accept its terms on huggingface.co, then set HF_TOKEN.") from None
     except errors.RevisionNotFoundError:

@@ -47,7 +47,7 @@ def weight_files(names: Collection[str], index_folder: Path, source: str, allow_
         if any(name.endswith(".gguf") for name in names):
             require_plugin("gguf", source)
             raise SetupError(f"{source} holds GGUF files. Point SPOUT_MODEL at one of them, on this machine.")
-        raise SetupError(f"{source} holds no weights. Point SPOUT_MODEL at a model with .safetensors files.")
+        raise SetupError(f"{source} holds no weights. Point SPOUT_MODEL and SPOUT_REVISION at .safetensors files.")
     if not safe and not allow_pickle:
         raise SetupError(f"{source} has only pickled weights, which can run code. To trust them: SPOUT_ALLOW_PICKLE=1")
     found = safe or pickled

@@ -37,6 +37,14 @@ def test_jobs_report_their_stages_and_fail_or_cancel_alone(engine):
     assert events[late][-1].summary.completion_tokens == 1
 
 
+def test_leaving_the_loop_loses_no_event(engine):
+    jobs = JobQueue(engine)
+    job = jobs.enqueue(Request(**CHAT))
+    while job.stage != "done":
+        next(iter(jobs))
+    assert_greedy(job.text, CHAT)
+
+
 def test_more_jobs_than_slots(engine):
     jobs = JobQueue(engine)
     for _ in range(200):

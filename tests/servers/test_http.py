@@ -106,7 +106,7 @@ def test_every_route_but_health_needs_the_key(server, model):
 
 def test_openai_client(client, model):
     assert [found.id for found in client.models.list()] == [model]
-    assert_greedy(client.chat.completions.create(model=model, **ASK).choices[0].message.content, CHAT)
+    assert_greedy(client.chat.completions.create(model=model, store=False, **ASK).choices[0].message.content, CHAT)
     pieces = [
         chunk.choices[0].delta.content for chunk in client.chat.completions.create(model=model, stream=True, **ASK)
     ]

@@ -15,7 +15,7 @@ def test_side_by_side_wraps_into_bands():
 
 
 def test_batch_memory_stays_flat():
-    def answer(request, interval):
+    def answer(request):
         stream = Stream()
         stream.finish(Chunk(request.prompt, Summary("stop", 1, 1, 0, 0, 0)))
         return stream

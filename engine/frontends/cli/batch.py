@@ -44,7 +44,7 @@ def records(engine: Engine, file: TextIO, defaults: Json) -> Iterator[Json]:
             fields = _parse(line)
             if "id" in fields:
                 record["id"] = fields.pop("id")
-            window.append((record, engine.stream(with_defaults(fields, defaults), interval=60)))
+            window.append((record, engine.stream(with_defaults(fields, defaults))))
         except RequestError as error:
             window.append((record | {"error": str(error)}, None))
         if len(window) >= 8 * engine.settings.max_concurrency:

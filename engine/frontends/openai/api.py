@@ -103,7 +103,7 @@ class OpenAI:
             return dict((await self._handlers.openai_serving_models.show_available_models()).model_dump())
         if route not in (CHAT, COMPLETIONS):
             raise RequestError("route", f"should be {CHAT}, {COMPLETIONS} or {MODELS}")
-        body = {name: value for name, value in body.items() if value is not None}
+        body = guard.without_blanks(body)
         if body.keys() & _OUR_FIELDS:
             return await self._answer_ourselves(body, route == CHAT, interval)
         check_size(body)

@@ -23,6 +23,19 @@ CHAT_FIELDS = _SHARED | {
     *("add_generation_prompt", "continue_final_message", "chat_template_kwargs"),
 }
 COMPLETION_FIELDS = _SHARED | {"prompt", "echo", "add_special_tokens"}
+# Clients send these though they ask for nothing.
+_NEUTRAL = {
+    "store": False,
+    "best_of": 1,
+    "use_beam_search": False,
+    "length_penalty": 1,
+    "spaces_between_special_tokens": True,
+    "service_tier": "auto",
+}
+
+
+def without_blanks(body: Json) -> Json:
+    return {name: value for name, value in body.items() if value is not None and value != _NEUTRAL.get(name)}
 
 
 def check_body(body: Json, chat: bool) -> None:
