@@ -84,7 +84,7 @@ class Predictor(BasePredictor):
     ) -> ConcatenateIterator[str]:
         """Stream an answer. This returns a generator, as Cog would collect one that it yielded."""
         inputs = {name: value for name, value in locals().items() if name != "self"}
-        return start_prediction(self.engine, inputs, self.scope.record_metric)  # type: ignore[return-value]
+        return start_prediction(self.engine, inputs, self.scope.record_metric)
 
 
 if __name__ == "__main__":

@@ -17,7 +17,7 @@ _GIB = 2**30
 class Hardware:
     device: Device
     gpus: int = 0
-    capability: tuple[int, int] = (0, 0)
+    capability: tuple[int, ...] = (0, 0)
     bfloat16: bool = False
 
 

@@ -121,9 +121,9 @@ def _configure(arguments: Json) -> Any:
         import_module(arguments["worker_extension_cls"].rpartition(".")[0])  # It may register a quantisation.
     # JSON can only give a dict where vLLM wants one of its config classes.
     configs = {
-        name: type(default)(**value)
+        name: type(getattr(defaults, name))(**value)
         for name, value in arguments.items()
-        if isinstance(value, dict) and dataclasses.is_dataclass(default := getattr(defaults, name))
+        if isinstance(value, dict) and dataclasses.is_dataclass(getattr(defaults, name))
     }
     return AsyncEngineArgs(**arguments | configs).create_engine_config()
 

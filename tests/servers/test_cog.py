@@ -138,7 +138,7 @@ def test_the_replicate_client_reads_text(cog):
 
     client = replicate.Client("token", base_url=cog.url, transport=httpx.MockTransport(replicate_api))
     assert_greedy("".join(client.run("o/m", input=CHAT)), CHAT)
-    # With tools on offer the text comes as one chunk; here the stop string holds it back instead.
+    # The stop string holds the start of the link back, so that it would come as one chunk.
     link = models.RAW | {"prompt": "https://a.org\n" * 8, "temperature": 0, "max_tokens": 4, "stop": ["https://a.x"]}
     output = list(client.run("o/m", input=link))
     assert output[0] == "h" and "".join(output).startswith("https://a")

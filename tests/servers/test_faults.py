@@ -71,7 +71,7 @@ def test_paused_engine(platform):
         server.assert_gone()
 
 
-@platforms("serve")
+@platforms()
 def test_sigterm_gives_a_grace_period(platform):
     short = {"prompt": "Count.", "min_tokens": 50, "max_new_tokens": 50}
     with generating(platform, short, ENDLESS, shutdown_grace=8) as (server, (finishing, endless)):
@@ -103,7 +103,7 @@ def test_port_in_use(command):
     [
         (["cog", "--port", "0"], '{"colour": 1}', "no engine argument named colour"),
         pytest.param(
-            ["run", "Hi"], '{"kv_cache_memory_bytes": 900000000000000}', "memory", marks=pytest.mark.small_model
+            ["run", "Hi"], '{"kv_cache_memory_bytes": 900000000000000}', "memory", marks=[pytest.mark.small_model, pytest.mark.slow]
         ),
     ],
 )

@@ -27,6 +27,11 @@ def server():
         server.http.headers["Authorization"] = f"Bearer {KEY}"
         yield server
         assert server.process.poll() is None
+        with server.events("/generate/", CHAT | {"stream": True}) as events:
+            server.process.terminate()
+            assert_greedy("".join(data["response"] for _, data in events), CHAT)
+        assert server.process.wait(20) == 0
+        server.assert_gone()
         assert "Traceback" not in server.log and CHAT["prompt"] not in server.log and KEY not in server.log
 
 

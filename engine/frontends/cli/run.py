@@ -41,7 +41,8 @@ def run(settings: Settings, fields: Json, prompt: str | None, as_json: bool) -> 
     if ":" in fields.get("mix_alpha", ""):
         return _sweep(settings, fields, as_json)
     request = Request(**fields)
-    with Engine(settings) as engine:
+    # Compiling and capturing CUDA graphs takes longer than one answer gains from them.
+    with Engine(settings, engine_args={"enforce_eager": True} | settings.engine_args) as engine:
         for chunk in engine.stream(request):
             print(json.dumps(chunk.to_json()) if as_json else chunk, end="\n" if as_json else "", flush=True)
         if chunk.summary:
