@@ -47,7 +47,6 @@ async def _webhook_rate(server: Running, tokens: int) -> float:
 
 
 async def _round(server: Running) -> dict[str, float]:
-    await asyncio.sleep(0.5)  # Cog frees a slot a moment after its answer ends.
     wave = await asyncio.gather(*(ask(server, "0", 2000, stop=STOPS) for _ in range(64)))
     figures = {"tokens/s, 64 streams": rate(wave, 2000)}
     for tokens in LENGTHS:

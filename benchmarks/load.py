@@ -42,7 +42,12 @@ async def ask(server: Running, prompt: str, tokens: int, **extra: object) -> Tim
         path, body = "/predictions", {"input": spout_fields(prompt, tokens, extra)}
 
     sent, chunks, counted = time.perf_counter(), [], None
-    async with server.session.post(path, json=body, headers={"Accept": "text/event-stream"}) as response:
+    for _ in range(100):  # Cog can answer 409 to one of two requests that arrive together. The wait is timed.
+        response = await server.session.post(path, json=body, headers={"Accept": "text/event-stream"})
+        if response.status != 409:
+            break
+        response.release()
+    async with response:
         async for line in response.content:
             if line.startswith(b"data:") and line.strip() != b"data: [DONE]":
                 data = json.loads(line[5:])

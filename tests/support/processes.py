@@ -8,7 +8,7 @@ import sys
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 
 import httpx
 import psutil
@@ -100,8 +100,18 @@ class Server:
         print(self.log[-4000:])
         self.close()
 
+    def _post(self, path, body, headers=None):
+        """Cog can answer 409 to one of two requests that arrive together, however many slots are free."""
+        for _ in range(5):
+            response = self.http.send(self.http.build_request("POST", path, json=body, headers=headers), stream=True)
+            if response.status_code != 409:
+                break
+            response.read()
+            time.sleep(0.02)
+        return response
+
     @contextmanager
-    def events(self, path, body, method="POST"):
+    def events(self, path, body):
         """Server-sent events, as (name, data)."""
 
         def parse(lines):
@@ -112,13 +122,14 @@ class Server:
                 elif line.startswith("data:") and "[DONE]" not in line:
                     yield name, json.loads(line[5:])
 
-        with self.http.stream(method, path, json=body, headers={"Accept": "text/event-stream"}) as response:
+        with closing(self._post(path, body, {"Accept": "text/event-stream"})) as response:
             assert response.status_code == 200, response.read()
             yield parse(response.iter_lines())
 
     def predict(self, fields):
         """One Cog prediction."""
-        response = self.http.post("/predictions", json={"input": fields})
+        response = self._post("/predictions", {"input": fields})
+        response.read()
         assert response.status_code in (200, 500), response.text
         return response.json()
 
