@@ -103,7 +103,10 @@ def test_port_in_use(command):
     [
         (["cog", "--port", "0"], '{"colour": 1}', "no engine argument named colour"),
         pytest.param(
-            ["run", "Hi"], '{"kv_cache_memory_bytes": 900000000000000}', "memory", marks=[pytest.mark.small_model, pytest.mark.slow]
+            ["run", "Hi"],
+            '{"kv_cache_memory_bytes": 900000000000000}',
+            "memory",
+            marks=[pytest.mark.small_model, pytest.mark.slow],
         ),
     ],
 )
