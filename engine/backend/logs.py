@@ -21,7 +21,8 @@ class EngineLog:
         route_logs(self._handler)
         if not verbose:
             warnings.filterwarnings("ignore", module=r"(vllm|torch|transformers)\b")
-            logging.getLogger("torch._library.triton").setLevel(logging.ERROR)
+            for name in ("torch._library.triton", "torch.utils.cpp_extension"):
+                logging.getLogger(name).setLevel(logging.ERROR)
 
     def text(self) -> str:
         self._file.seek(0)
