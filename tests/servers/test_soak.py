@@ -19,7 +19,7 @@ KINDS = ["plain"] * 5 + ["healed"] * 2 + ["mixed", "json", "invalid"]
 
 
 def body(kind, word):
-    """The model goes on repeating its own request's word, so another caller's text would show."""
+    """Each word gets another greedy answer, so another caller's text would show."""
     plain = RAW | {"prompt": f" {word}" * 12, "temperature": 0, "max_new_tokens": 6, "stream": True}
     named = PERSON | {"properties": PERSON["properties"] | {"name": {"const": word}}}
     return (
@@ -34,7 +34,7 @@ def body(kind, word):
     )
 
 
-def call(server, number):
+def call(server, alone, number):
     chance = random.Random(number)
     kind, word, leaves = chance.choice(KINDS), chance.choice(WORDS), chance.random() < 0.2
     if kind == "invalid":
@@ -55,7 +55,7 @@ def call(server, number):
     assert ["finish_reason" in chunk for chunk in chunks] == [False] * (len(chunks) - 1) + [True]
     if kind == "json":
         jsonschema.validate(json.loads(text), PERSON)
-    assert {other for other in WORDS if other in text} == {word}, text
+    assert text == alone[kind, word]
     return kind
 
 
@@ -64,9 +64,14 @@ def call(server, number):
 @pytest.mark.timeout(3600)
 def test_soak():
     with Server("serve", "--port", "0") as server, ThreadPoolExecutor(CALLERS) as callers:
+        alone = {
+            (kind, word): server.http.post("/generate/", json=body(kind, word) | {"stream": False}).json()["response"]
+            for kind in set(KINDS) - {"invalid"}
+            for word in WORDS
+        }
         began, outcomes, memory = time.monotonic(), Counter(), []
         for start in range(0, REQUESTS, WARM_UP):
-            outcomes.update(callers.map(lambda number: call(server, number), range(start, start + WARM_UP)))
+            outcomes.update(callers.map(lambda number: call(server, alone, number), range(start, start + WARM_UP)))
             server.wait_until_idle()
             memory.append(round(sum(process.memory_full_info().pss for process in server.family) / 1e6))
         print(f"\n{dict(outcomes)} in {time.monotonic() - began:.0f} s; MB after each {WARM_UP}: {memory}")
