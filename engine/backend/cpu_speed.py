@@ -4,9 +4,7 @@ import ctypes
 from typing import Any
 
 import torch
-from vllm.config import get_current_vllm_config_or_none
 from vllm.model_executor.layers import utils as layer_utils
-from vllm.model_executor.layers.layernorm import RMSNorm
 from vllm.v1.attention.backend import MultipleOf
 from vllm.v1.attention.backends.cpu_attn import CPUAttentionBackend
 from vllm.v1.sample import sampler
@@ -23,7 +21,6 @@ _gather_logprobs = sampler.Sampler.gather_logprobs
 
 def install() -> None:
     layer_utils.dispatch_cpu_unquantized_gemm = _dispatch_half
-    RMSNorm.forward_cpu = _fused_norm
     topk_topp_sampler.apply_top_k_top_p = _filter_top
     sampler.Sampler.gather_logprobs = staticmethod(_gather_unsorted)
     sampler.batched_count_greater_than = _count_greater
@@ -39,23 +36,8 @@ def keep_buffers() -> None:
     libc.mallopt(_M_TRIM_THRESHOLD, 128 * 2**20)
 
 
-def _fused_norm(norm: Any, x: torch.Tensor, residual: torch.Tensor | None = None) -> Any:
-    """In eager mode vLLM runs a dozen small torch calls here, though it has one kernel for them all."""
-    if (
-        residual is None
-        or not (norm.has_weight and norm.variance_size_override is None and norm.hidden_size % 16 == 0)
-        or not (x.ndim == 2 and x.is_contiguous() and residual.is_contiguous())
-        or not x.dtype == residual.dtype == norm.weight.dtype
-    ):
-        return norm.forward_native(x, residual)
-    torch.ops._C.fused_add_rms_norm(x, residual, norm.weight.data, norm.variance_epsilon)
-    return x, residual
-
-
 def _dispatch_half(layer: Any, remove_weight: bool) -> None:
-    config = get_current_vllm_config_or_none()
-    # torch.compile can't trace the packed weights.
-    if not (config and config.model_config.enforce_eager and pack_as_half(layer)):
+    if not pack_as_half(layer):
         _dispatch_dense(layer, remove_weight)
     elif remove_weight:
         layer.weight = torch.nn.Parameter(torch.empty(0), requires_grad=False)

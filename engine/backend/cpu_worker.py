@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+from llvmlite.binding import ffi
 from vllm.model_executor.kernels import linear
 from vllm.model_executor.layers.quantization import register_quantization_config
 from vllm.model_executor.layers.quantization.auto_awq import AutoAWQConfig
@@ -12,7 +13,7 @@ from vllm.v1.worker.cpu_model_runner import CPUModelRunner
 from vllm.v1.worker.cpu_worker import CPUWorker
 
 from ..weights.cpu_kernels import Int4Kernel, Int8Config
-from . import cpu_speed
+from . import cpu_eager, cpu_speed
 
 _compile_or_warm_up = CPUWorker.compile_or_warm_up_model
 _sample_tokens = CPUModelRunner.sample_tokens
@@ -28,6 +29,8 @@ def _warm_up(worker: Any) -> Any:
         # In eager mode vLLM skips the trial run that makes these, and a pipeline dies. This can go when it doesn't.
         make = runner.model.make_empty_intermediate_tensors
         runner.intermediate_tensors = make(runner.max_num_tokens, runner.dtype, runner.device)
+    if worker.model_config.enforce_eager:
+        cpu_eager.shorten(runner.model)
     cpu_speed.keep_buffers()
     return _compile_or_warm_up(worker)
 
@@ -44,6 +47,10 @@ def _sample_sparing_seeds(runner: Any, *arguments: Any) -> Any:
     finally:
         generators.update(aside)
 
+
+# vLLM calls `vars` on every global of every module, and llvmlite answers that with a function, which ends the start.
+# This can go once either is more careful.
+ffi.lib._fntab["__dict__"] = {}
 
 # vLLM's own 4-bit kernel needs AVX-512, yet accepts the work without and crashes at the first token.
 # This can go once it declines, or has an AVX2 build.

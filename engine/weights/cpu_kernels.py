@@ -1,8 +1,9 @@
-"""Linear layers for CPUs, on torch's own kernels: 4-bit, 8-bit and half-size float32."""
+"""vLLM's linear layers on a CPU, as packed matrices: 4-bit, 8-bit and half-size float32."""
 
 from typing import Any
 
 import torch
+from vllm.config import get_current_vllm_config_or_none
 from vllm.model_executor.kernels.linear.mixed_precision.MPLinearKernel import MPLinearKernel
 from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.layers.quantization.base_config import QuantizationConfig
@@ -11,23 +12,33 @@ from vllm.model_executor.parameter import permute_param_layout_
 from vllm.model_executor.utils import replace_parameter
 from vllm.scalar_type import scalar_types
 
-_GROUP_SIZES = (256, 128, 64, 32)
+from .cpu_matrix import PackedMatrix, misfit
+
+_TRACED: list[PackedMatrix] = []
+
+
+@torch.library.custom_op("spout::multiply", mutates_args=())
+def _traced_multiply(x: torch.Tensor, bias: torch.Tensor | None, matrix: int, outputs: int) -> torch.Tensor:
+    """The form of a product that torch.compile can trace."""
+    return _TRACED[matrix].multiply(x, bias)
+
+
+_traced_multiply.register_fake(lambda x, _bias, _matrix, outputs: x.new_empty(*x.shape[:-1], outputs))
+
+
+def _attach(layer: Any, matrix: PackedMatrix) -> None:
+    layer.packed, layer.multiply = matrix, matrix.multiply
+    config = get_current_vllm_config_or_none()
+    if not (config and config.model_config.enforce_eager):
+        index, outputs = len(_TRACED), matrix.outputs
+        _TRACED.append(matrix)
+        layer.multiply = lambda x, bias: _traced_multiply(x, bias, index, outputs)
 
 
 def _nibbles(words: torch.Tensor) -> torch.Tensor:
     """Unpack the eight 4-bit values of each int32 along the last dimension, lowest first."""
     octets = words.contiguous().view(torch.uint8)
     return torch.stack((octets & 15, octets >> 4), -1).flatten(-2)
-
-
-def _finish(product: torch.Tensor, x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
-    product = product.to(x.dtype).view(*x.shape[:-1], -1)
-    return product if bias is None else product + bias
-
-
-def _rows(x: torch.Tensor) -> torch.Tensor:
-    """torch's integer kernels are fast only on bfloat16 input."""
-    return x.reshape(-1, x.shape[-1]).bfloat16().contiguous()
 
 
 class Int4Kernel(MPLinearKernel):
@@ -37,56 +48,46 @@ class Int4Kernel(MPLinearKernel):
     def get_min_capability(cls) -> int:
         return -1
 
-    @staticmethod
-    def _group_size(config: Any) -> int | None:
-        """The largest of torch's group sizes that divides the checkpoint's."""
-        inputs = config.partition_weight_shape[0]
-        group = config.group_size if config.group_size > 0 else inputs
-        return next((size for size in _GROUP_SIZES if group % size == 0 and inputs % group == 0), None)
-
     @classmethod
     def can_implement(cls, config: Any) -> tuple[bool, str | None]:
         if config.weight_type not in (scalar_types.uint4, scalar_types.uint4b8):
             return False, "on a CPU, only 4-bit integer weights run"
-        if not cls._group_size(config) or config.partition_weight_shape[1] % 16:
-            return False, "on a CPU, groups must be a multiple of 32 wide, and outputs a multiple of 16"
-        return True, None
+        inputs, outputs = config.partition_weight_shape
+        reason = misfit(outputs, inputs, config.group_size)
+        return not reason, reason
 
     def process_weights_after_loading(self, layer: Any) -> None:
-        packed, scales, zeros = self._get_weight_params(layer)
-        values = _nibbles(permute_param_layout_(packed, input_dim=1, output_dim=0).data)
-        scales = permute_param_layout_(scales, input_dim=0, output_dim=1).data.float()
-        # torch computes (value - 8) * scale + offset.
-        offsets = torch.zeros_like(scales)
+        words, scales, zeros = self._get_weight_params(layer)
+        words = permute_param_layout_(words, input_dim=1, output_dim=0).data
+        scales = permute_param_layout_(scales, input_dim=1, output_dim=0).data
         if self.config.zero_points:
-            offsets = (8 - _nibbles(permute_param_layout_(zeros, input_dim=0, output_dim=1).data).float()) * scales
-        self._size = self._group_size(self.config) or 0
-        groups = torch.stack((scales, offsets), -1).repeat_interleave(values.shape[1] // self._size // len(scales), 0)
-        replace_parameter(layer, self.w_q_name, torch._convert_weight_to_int4pack_for_cpu(values.int(), 1))
-        replace_parameter(layer, self.w_s_name, groups.bfloat16().contiguous())
-        if self.w_zp_name:
-            setattr(layer, self.w_zp_name, None)
+            zeros = _nibbles(permute_param_layout_(zeros, input_dim=0, output_dim=1).data).T
+        else:
+            zeros = torch.full_like(scales, 8)
+        _attach(layer, PackedMatrix(4, words, scales, zeros))
+        for name in filter(None, (self.w_q_name, self.w_s_name, self.w_zp_name)):
+            setattr(layer, name, None)
 
-    def apply_weights(self, layer: Any, x: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
-        packed, groups = getattr(layer, self.w_q_name), getattr(layer, self.w_s_name)
-        return _finish(torch._weight_int4pack_mm_for_cpu(_rows(x), packed, self._size, groups), x, bias)
+    def apply_weights(self, layer: Any, x: torch.Tensor, bias: torch.Tensor | None = None) -> Any:
+        return layer.multiply(x, bias)
 
 
 class Int8Method(OnlineLinearBase):
-    """Quantises each layer to int8, with a scale for each output, as soon as it has loaded."""
+    """Quantises each layer to 8 bits, with a scale for each output, as soon as it has loaded."""
 
     def process_weights_after_loading(self, layer: Any) -> None:
-        if layer.weight.dtype == torch.int8:  # vLLM calls this again when the whole model has loaded.
+        if hasattr(layer, "packed"):  # vLLM calls this again when the whole model has loaded.
             return
         weight = layer.weight.float()
-        if weight.shape[1] % 16:
-            raise ValueError(f"8bit on a CPU needs layers a multiple of 16 wide, not {weight.shape[1]}")
-        scales = (weight.abs().amax(1).clamp(min=1e-12) / 127).bfloat16()
-        replace_parameter(layer, "weight", (weight / scales[:, None]).round().clamp(-127, 127).to(torch.int8))
-        replace_parameter(layer, "weight_scale", scales)
+        if reason := misfit(*weight.shape):
+            raise ValueError(reason)
+        scales = weight.abs().amax(1, keepdim=True).clamp(min=1e-12) / 127
+        words = ((weight / scales).round() + 128).byte().view(torch.int32)
+        _attach(layer, PackedMatrix(8, words, scales, torch.full_like(scales, 128)))
+        replace_parameter(layer, "weight", torch.empty(0))
 
-    def apply(self, layer: Any, x: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
-        return _finish(torch._weight_int8pack_mm(_rows(x), layer.weight, layer.weight_scale), x, bias)
+    def apply(self, layer: Any, x: torch.Tensor, bias: torch.Tensor | None = None) -> Any:
+        return layer.multiply(x, bias)
 
 
 class Int8Config(QuantizationConfig):
@@ -122,18 +123,13 @@ def pack_as_half(layer: Any) -> bool:
     Decoding is bound by memory traffic, which this halves. No weight moves by more than 2**-25.
     """
     weight = layer.weight.data
-    if weight.dtype != torch.float32 or weight.ndim != 2 or weight.is_meta:
+    if weight.dtype != torch.float32 or weight.ndim != 2 or weight.is_meta or misfit(*weight.shape):
         return False
-    if "fbgemm" not in torch.backends.quantized.supported_engines:
+    halves = weight.half()
+    blocks = zip(halves.split(256), weight.split(256), strict=True)
+    if any((rounded - exact).abs().max() > 2**-25 for rounded, exact in blocks):
         return False
-    if any((block.half().float() - block).abs().max() > 2**-25 for block in weight.split(512)):
-        return False
-    packed = torch.ops.quantized.linear_prepack_fp16(weight, None)
-    multiply = torch.ops.quantized.linear_dynamic_fp16.default
-
-    def linear(x: torch.Tensor, _weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
-        product: torch.Tensor = multiply(x, packed)
-        return product if bias is None else product + bias
-
-    layer.cpu_linear = linear
+    _attach(layer, PackedMatrix(16, halves))
+    multiply = layer.multiply
+    layer.cpu_linear = lambda x, _weight, bias: multiply(x, bias)
     return True

@@ -6,5 +6,6 @@ from engine.backend.cpu_worker import Extension
 class Probe(Extension):
     def bytes_per_weight(self):
         layers = [layer for name, layer in self.get_model().named_modules() if name.endswith("_proj")]
-        stored = sum(tensor.nbytes for layer in layers for tensor in layer.state_dict().values())
+        tensors = [tensor for layer in layers for tensor in (*layer.state_dict().values(), *layer.packed.tensors)]
+        stored = sum(tensor.nbytes for tensor in tensors)
         return stored / sum(layer.input_size * layer.output_size for layer in layers)

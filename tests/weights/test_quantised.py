@@ -37,7 +37,7 @@ def bytes_per_weight(engine):
     return engine.submit(engine.model.backend.llm.collective_rpc("bytes_per_weight")).result()[0]
 
 
-def assert_agrees(engine, reference, tolerance):
+def assert_agrees(engine, reference):
     """Over each position's 20 likeliest tokens, after a prompt and at every step of an answer."""
     prompt = models.prompt_ids(QUESTION)
     ids = prompt + models.smol_tokenizer().encode("The capital of France is Paris, which lies on the Seine.")
@@ -46,19 +46,25 @@ def assert_agrees(engine, reference, tolerance):
     rows = np.array(engine.submit(engine.model.backend.rows(prefixes)).result())
     errors = np.abs(np.take_along_axis(rows, expected.indices.numpy(), 1) - expected.values.numpy())
     print(f"log-probability error: mean {errors.mean():.5f}, max {errors.max():.5f}")
-    assert errors.mean() < tolerance and errors.max() < 6 * tolerance
+    assert errors.max() < 0.002
 
 
 @pytest.mark.parametrize("kind", ["awq", "gptq", "compressed_tensors"])
 def test_four_bit(kind, tmp_path):
     reference = getattr(checkpoints, f"write_{kind}")(tmp_path)
     with start(tmp_path) as engine:
-        # The kernel rounds its input and output to bfloat16.
-        assert_agrees(engine, reference, tolerance=0.05)
+        assert_agrees(engine, reference)
         assert bytes_per_weight(engine) < 0.6
     if kind == "awq":
         with Server("cog", "--port", "0", model=tmp_path, dtype="") as cog:
             assert "Paris" in cog.predict_text(QUESTION)
+
+
+@pytest.mark.slow
+def test_four_bit_when_compiled(tmp_path):
+    reference = checkpoints.write_awq(tmp_path)
+    with Engine(model=tmp_path, dtype="float32", engine_args={"enforce_eager": False}) as engine:
+        assert_agrees(engine, reference)
 
 
 def perplexity(engine, ids):
@@ -107,7 +113,7 @@ def test_exl2_converts_once_whatever_happens(tmp_path):
     assert len(list(marker.parent.glob("*.safetensors"))) > 1
 
     with start(source, cache_dir=cache) as engine:
-        assert_agrees(engine, reference, tolerance=0.002)
+        assert_agrees(engine, reference)
     assert digests(source) == before
 
 
@@ -127,7 +133,7 @@ def test_awq_with_settings_in_quant_config(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(config))
     (tmp_path / "quant_config.json").write_text('{"zero_point": true, "q_group_size": 64, "w_bit": 4}')
     with start(tmp_path) as engine:
-        assert_agrees(engine, reference, tolerance=0.05)
+        assert_agrees(engine, reference)
 
 
 @pytest.mark.slow
@@ -136,4 +142,4 @@ def test_pickled_weights_when_allowed(tmp_path):
     (tmp_path / "model.safetensors").unlink()
     torch.save(models.reference_model().state_dict(), tmp_path / "pytorch_model.bin")
     with start(tmp_path, allow_pickle=True) as engine:
-        assert_agrees(engine, models.reference_model(), tolerance=0.002)
+        assert_agrees(engine, models.reference_model())
