@@ -10,8 +10,8 @@ import cog
 from cog import BasePredictor, ConcatenateIterator, Input
 
 from engine import Engine, EngineError, Settings
-from engine.frontends.cli.main import show_progress
 from engine.frontends.cog.prediction import start_prediction
+from engine.frontends.lifecycle import show_progress
 
 
 class Predictor(BasePredictor):

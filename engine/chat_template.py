@@ -2,11 +2,11 @@
 
 import json
 from contextlib import suppress
-from itertools import groupby
+from itertools import groupby, takewhile
 from pathlib import Path
 from typing import Any
 
-from .request import Json, Message, RequestError, SetupError
+from .request import Json, Message, RequestError, SetupError, check_size
 
 _PACKAGE = Path(__file__).parent
 # The wheel has the templates inside the package; a checkout has them beside it.
@@ -40,15 +40,17 @@ class ChatTemplate:
         self.source: str = (
             tokenizer.get_chat_template() if tokenizer.chat_template and not name else load_template(name or "chatml")
         )
-        question = _turn("user", "@question")
+        question, answer = _turn("user", "@question"), _turn("assistant", "@answer")
         try:
-            self.sample = self.render([question, _turn("assistant", "@answer")], add_generation_prompt=False)
+            self.sample = self.render([question, answer], add_generation_prompt=False)
         except RequestError as error:
             raise SetupError(f"SPOUT_TEMPLATE: {error.problem}") from None
         if "@question" not in self.sample:
             raise SetupError("SPOUT_TEMPLATE: the chat template never writes its messages. It must be a Jinja one.")
         self.turn_end = self.sample.partition("@answer")[2].strip()
-        self._takes_system = self._keeps("@system", [_turn("system", "@system"), question])
+        system = _turn("system", "@system")
+        self._takes_system = self._keeps("@system", [system, question])
+        self._takes_late_system = self._keeps("@system", [question, answer, system, question])
         self._takes_repeats = self._keeps("@again", [question, _turn("user", "@again")])
         tool = {"name": "sample_tool", "description": "", "parameters": {"type": "object", "properties": {}}}
         self.takes_tools = self._keeps("sample_tool", [question], [{"type": "function", "function": tool}])
@@ -71,26 +73,30 @@ class ChatTemplate:
         turns = [self._adapt_message(message) for message in messages]
         if tools and not self.takes_tools:
             turns.insert(0, _turn("system", _TOOLS_TURN.format("\n".join(map(_dumps, tools)))))
-        if not self._takes_system:
-            turns = [turn | {"role": "user"} if turn["role"] == "system" else turn for turn in turns]
+        if not (self._takes_system and self._takes_late_system):
+            opening = list(takewhile(lambda turn: self._takes_system and turn["role"] == "system", turns))
+            later = turns[len(opening) :]
+            turns = opening + [turn | {"role": "user"} if turn["role"] == "system" else turn for turn in later]
         repeats_fold = not (self._takes_repeats and self._takes_system)
         folded: list[Json] = []
         for role, run in groupby(turns, key=lambda turn: turn["role"]):
             group = list(run)
             leads = role == "system" and not folded
-            if len(group) > 1 and (leads or repeats_fold) and all(len(turn) == 2 for turn in group):
+            only_text = role != "tool" and not any("tool_calls" in turn for turn in group)
+            if len(group) > 1 and (leads or repeats_fold) and only_text:
                 group = [_turn(role, "\n\n".join(turn["content"] for turn in group))]
             folded += group
         return folded
 
     def _adapt_message(self, message: Message) -> Json:
-        role = "system" if message.role == "developer" else message.role
+        role = "system" if message.is_system else message.role
         if not message.tool_calls and role != "tool":
-            return _turn(role, message.content)
+            return _turn(role, message.content) | ({"name": message.name} if message.name else {})
         turn = message.model_dump(exclude_none=True)
         for call in turn.get("tool_calls", []):
             with suppress(ValueError, RecursionError):  # Templates want an object where OpenAI has JSON text.
                 call["function"]["arguments"] = json.loads(call["function"]["arguments"])
+        check_size({"messages": turn})  # The arguments were only text when the request was checked.
         if self.takes_tools:
             return turn
         if role == "tool":

@@ -10,9 +10,9 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import aclosing, nullcontext
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
-from .request import Chunk, EngineError, Request, SpoutError, Summary, ToolCall
+from .request import RAW_TEMPLATE, Chunk, EngineError, Request, SpoutError, Summary, ToolCall
 from .settings import Settings
-from .stream import Stream, join
+from .stream import Stream, ajoin, join
 
 if TYPE_CHECKING:
     from .model import Model, Plan
@@ -39,15 +39,15 @@ class Engine:
         self._closed = False
         self._streams: set[Stream] = set()
         self._slots = asyncio.Semaphore(self.settings.max_concurrency)
-        # A mix costs several plain requests, so most slots are kept from mixes.
-        self._mix_slots = asyncio.Semaphore(max(1, self.settings.max_concurrency // 4))
+        self._mix_slots = asyncio.Semaphore(self.settings.max_mixes)
         self._huge_prompts = ThreadPoolExecutor(1)
         self._loop = asyncio.new_event_loop()
         threading.Thread(target=self._loop.run_forever, name="spout-engine", daemon=True).start()
         self.model = self._load(metrics)
         atexit.register(self.close)
         try:
-            self.generate(Request("Hello", max_new_tokens=2))  # Warms the sampler up, and fails now if it would later.
+            # Warms the sampler up, and fails now if it would later.
+            self.generate(Request("Hello", max_new_tokens=2, prompt_template=RAW_TEMPLATE))
         except BaseException:
             self.close()
             raise
@@ -70,7 +70,7 @@ class Engine:
         return join(list(self.stream(request)))
 
     async def agenerate(self, request: Request | str) -> Chunk:
-        return join([chunk async for chunk in self.stream(request)])
+        return await ajoin(self.stream(request))
 
     @property
     def active_requests(self) -> int:

@@ -60,8 +60,8 @@ class JobQueue:
         number = next(self._numbers)
         job = Job(number if id is None else id, Request(request) if isinstance(request, str) else request, self)
         with self._lock:
-            self._inbox.put(Event(job, "queued"))
             self._waiting[job] = None
+            self._inbox.put(Event(job, "queued"))
         return job
 
     def cancel(self, job: Job) -> None:

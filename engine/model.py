@@ -1,6 +1,5 @@
 """A loaded model's parts, and the plan that they make for a request."""
 
-import secrets
 from collections.abc import AsyncGenerator, Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -10,7 +9,7 @@ from .decoding.heal import heal, reopen
 from .decoding.mix import mix
 from .decoding.task import Task
 from .prompt import Prompter
-from .request import Request, RequestError
+from .request import Request, RequestError, settle_seed
 from .settings import DEFAULT_SYSTEM_PROMPTS, Settings
 from .structured import Structure, choose_parser
 from .text import TextStage
@@ -39,10 +38,12 @@ class Model:
         self.vocabulary_size = vocabulary_size
         self.vocabulary = Vocabulary(tokenizer.backend_tokenizer, vocabulary_size)
         self.prompter = Prompter(tokenizer, settings.template, end_tokens, DEFAULT_SYSTEM_PROMPTS.get(self.name, ""))
-        # Some checkpoints name an end token that their model doesn't have.
-        self.prompter.end_tokens &= frozenset(range(vocabulary_size))
         template = self.prompter.template
         self.tool_parser = choose_parser(template.source, template.takes_tools, settings.tool_parser)
+
+    def known(self, tokens: Iterable[int]) -> frozenset[int]:
+        """Some checkpoints name an end token that their model doesn't have."""
+        return frozenset(token for token in tokens if 0 <= token < self.vocabulary_size)
 
     def plan(self, request: Request) -> Plan:
         structure = Structure(request, self.tool_parser, self.tokenizer)
@@ -57,13 +58,15 @@ class Model:
             sequences=prompt.sequences,
             max_tokens=min(request.max_new_tokens, room),
             min_tokens=request.min_tokens,
-            seed=secrets.randbelow(2**31) if request.seed is None or request.seed < 0 else request.seed,
-            end_tokens=frozenset(token for token in prompt.end_tokens if token < self.vocabulary_size),
+            seed=settle_seed(request.seed),
+            end_tokens=self.known(prompt.end_tokens),
             schema=structure.schema,
         )
         self.backend.check(task)
 
-        task, wound = reopen(task, self.vocabulary) if request.token_healing else (task, None)
+        wound = None
+        if request.token_healing:
+            task, wound = reopen(task, self.vocabulary, self.prompter.control_tokens)
         if request.mixes:
             steps = mix(self.backend, task, wound)
         else:

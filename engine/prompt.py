@@ -11,7 +11,7 @@ from tokenizers import Tokenizer
 
 from .chat_template import ChatTemplate
 from .escaping import Escaper
-from .request import MAX_TEXT_BYTES, RAW_TEMPLATE, Json, Message, Request, RequestError, check_size
+from .request import MAX_TEXT_BYTES, RAW_TEMPLATE, Json, Message, Request, RequestError
 
 _PLACEHOLDER = re.compile(r"\{(prompt|system_prompt)\}")
 
@@ -42,6 +42,7 @@ class Prompter:
             for token_id, token in backend.get_added_tokens_decoder().items()
             if token.special or (token.content.strip() and token.content in self.template.sample)
         }
+        self.control_tokens = frozenset(self._controls.values())
         self._escaper = Escaper(backend, self._controls)
         self._bos = tokenizer.bos_token_id if backend.encode("a").ids[0] == tokenizer.bos_token_id else None
 
@@ -54,6 +55,8 @@ class Prompter:
     def prepare(self, request: Request, context: int) -> Prompt:
         """Tokenise a request, leaving room in `context` for at least one more token."""
         field = "messages" if request.messages else "prompt"
+        if len(request.system_prompt or "") > request.characters / 2:
+            field = "system_prompt"
         history = request.messages or []
         cuts = [0]
         if request.truncate_history:
@@ -62,7 +65,7 @@ class Prompter:
 
         @cache
         def sequences(cut: int) -> list[list[int]]:
-            kept = [message for message in history[:cut] if _is_system(message)] + history[cut:]
+            kept = [message for message in history[:cut] if message.is_system] + history[cut:]
             halves = (False, True) if request.mixes else (False,)
             return [self.encode(self._render(request, kept, second)) for second in halves]
 
@@ -77,7 +80,7 @@ class Prompter:
             sequences=sequences(cut),
             end_tokens=self.end_tokens | named_ends,
             stops=request.stop + ([] if request.prompt_template == RAW_TEMPLATE else self.turn_stops),
-            dropped_messages=sum(not _is_system(message) for message in history[:cut]),
+            dropped_messages=sum(not message.is_system for message in history[:cut]),
         )
 
     def encode(self, text: str) -> list[int]:
@@ -85,15 +88,16 @@ class Prompter:
         ids = self._escaper.encode(text)
         return ids if self._bos is None or ids[:1] == [self._bos] else [self._bos, *ids]
 
+    def without_second_bos(self, ids: list[int]) -> list[int]:
+        return ids[1:] if ids[:2] == [self._bos] * 2 else ids
+
     def turns(self, messages: list[Message], tools: list[Json] | None, system_prompt: str | None = None) -> list[Json]:
         """A conversation as the template takes it."""
-        if system_prompt is None and not any(map(_is_system, messages)):
+        if system_prompt is None and not any(message.is_system for message in messages):
             system_prompt = self._system_prompt
         if system_prompt:
             messages = [Message(role="system", content=system_prompt), *messages]
-        turns = self.template.adapt(messages, tools)
-        check_size({"messages": [turn["tool_calls"] for turn in turns if "tool_calls" in turn]})
-        return turns
+        return self.template.adapt(messages, tools)
 
     def render_turns(self, turns: list[Json], tools: list[Json] | None, **switches: bool) -> str:
         return self.template.render(self._escaper.escape(turns), self._escaper.escape(tools), **switches)
@@ -102,7 +106,7 @@ class Prompter:
         prompt, system_prompt = request.prompt, request.system_prompt
         if second and request.mix_system_prompt is not None:
             system_prompt = request.mix_system_prompt
-            messages = [message for message in messages if not _is_system(message)]
+            messages = [message for message in messages if not message.is_system]
         new_prompt = request.mix_prompt if second else None
         if request.prompt_template:
             return self._fill(request.prompt_template, prompt if new_prompt is None else new_prompt, system_prompt)
@@ -110,10 +114,10 @@ class Prompter:
         if prompt:
             messages = [*messages, Message(role="user", content=prompt)]
         if new_prompt is not None:
-            if messages[-1].role != "user":
+            if not messages or messages[-1].role != "user":
                 raise RequestError("mix_prompt", "replaces the last turn, which must be the user's")
             messages = [*messages[:-1], Message(role="user", content=new_prompt)]
-        tools = [tool.model_dump(exclude_none=True) for tool in request.tools or [] if request.offers_tools]
+        tools = request.offered_tools
         return self.render_turns(self.turns(messages, tools, system_prompt), tools)
 
     def _fill(self, template: str, prompt: str, system_prompt: str | None) -> str:
@@ -131,10 +135,6 @@ def check_fit(ids: list[int], context: int, field: str, hint: str = "") -> None:
         raise RequestError(field, f"comes to {len(ids)} tokens, which leaves no room in the context of {context}{hint}")
     if not ids:
         raise RequestError(field, "comes to no tokens")
-
-
-def _is_system(message: Message) -> bool:
-    return message.role in ("system", "developer")
 
 
 def _first_fit(count: int, fits: Callable[[int], bool]) -> int:

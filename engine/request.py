@@ -1,8 +1,9 @@
-"""What goes in and what comes out, with every default and limit of a request."""
+"""What goes in and what comes out, with the defaults and limits that every front end shares."""
 
 import json
 import re
-from collections.abc import Mapping
+import secrets
+from collections.abc import Mapping, Sized
 from dataclasses import asdict, dataclass
 from typing import Annotated, Any, Literal, Self
 
@@ -15,6 +16,9 @@ MAX_STOP_LENGTH = 1024
 MAX_JSON_DEPTH = 64
 MAX_JSON_VALUES = 250_000
 MAX_TOOLS = 128
+MAX_SCHEMA_BYTES = 64 * 2**10
+# A grammar spells counts such as `maxItems` out, so a few bytes of schema could cost the engine gigabytes.
+MAX_SCHEMA_COUNT = 4096
 # JSON's escapes triple the size of most scripts, so a body may be larger than its text.
 MAX_BODY_BYTES = 4 * MAX_TEXT_BYTES
 RAW_TEMPLATE = "{prompt}"
@@ -64,6 +68,11 @@ def parse_json(text: str | bytes, field: str) -> Any:
         raise RequestError(field, f"is not valid JSON: {error}") from None
 
 
+def check_body_size(data: Sized, field: str) -> None:
+    if len(data) > MAX_BODY_BYTES:
+        raise RequestError(field, f"is past the limit of {MAX_BODY_BYTES // 2**20} MiB")
+
+
 def check_size(fields: Mapping[str, Any]) -> None:
     """Refuse input past the limits, in time that the limits bound."""
     text_bytes = values = 0
@@ -97,6 +106,10 @@ def field_error(error: ValidationError, *within: str, spelling: Mapping[str, str
     problem = "is not a request field" if first["type"] == "extra_forbidden" and not path else first["msg"]
     field = ".".join([(spelling or {}).get(name, name), *path])
     return RequestError(field[:200], problem.removeprefix("Value error, ").removeprefix("Input "))
+
+
+def settle_seed(seed: int | None) -> int:
+    return secrets.randbelow(2**31) if seed is None or seed < 0 else seed
 
 
 def _refuse_bool(value: Any) -> Any:
@@ -159,6 +172,9 @@ class Message(BaseModel):
     def _join_parts(cls, data: Any) -> Any:
         if not isinstance(data, dict):
             return data
+        # Clients send an answer back whole, with its empty `refusal` and `annotations`.
+        if unknown := [name for name, value in data.items() if value and name not in cls.model_fields]:
+            raise ValueError(f"has {str(unknown[0])[:64]}, which is not a field of a message")
         content = data.get("content")
         if content is None and not data.get("tool_calls"):
             raise ValueError("needs content")
@@ -167,6 +183,10 @@ class Message(BaseModel):
                 raise ValueError("content can hold only text parts")
             content = "\n".join(part["text"] for part in content)
         return {**data, "content": "" if content is None else content}
+
+    @property
+    def is_system(self) -> bool:
+        return self.role in ("system", "developer")
 
 
 class Request(BaseModel):
@@ -247,7 +267,8 @@ class Request(BaseModel):
     def characters(self) -> int:
         """Roughly how much text there is to tokenise."""
         texts = (self.prompt, self.system_prompt, self.mix_prompt, self.mix_system_prompt)
-        size = sum(len(text or "") for text in texts) + sum(len(message.content) for message in self.messages or [])
+        size = sum(len(text or "") for text in texts) + sum(len(str(tool)) for tool in self.tools or [])
+        size += sum(len(message.content) + len(str(message.tool_calls or "")) for message in self.messages or [])
         template = self.prompt_template or ""
         return len(template) + size * max(1, template.count("prompt}"))
 
@@ -263,6 +284,10 @@ class Request(BaseModel):
     def offers_tools(self) -> bool:
         return bool(self.tools) and self.tool_choice != "none"
 
+    @property
+    def offered_tools(self) -> list[Json]:
+        return [tool.model_dump(exclude_none=True) for tool in self.tools or [] if self.offers_tools]
+
 
 def _resolve_aliases(fields: Json) -> dict[str, str]:
     """Move aliases to their fields, and return the name that the caller used for each."""
@@ -275,7 +300,8 @@ def _resolve_aliases(fields: Json) -> dict[str, str]:
             value = [stop for stop in value.split(",", MAX_STOPS + 1) if stop]
         if value == []:
             continue
-        if fields.get(name, []) not in (value, []):
+        given = fields.get(name, [])
+        if given not in (value, [], "") and [given] != value:
             raise RequestError(alias, f"differs from {spelling.get(name, name)}; give only one of them")
         fields[name], spelling[name] = value, alias
     return spelling

@@ -18,6 +18,8 @@ DEFAULT_SYSTEM_PROMPTS = {
     DEFAULT_MODELS["gpu"]: "You are MistralOrca, a helpful assistant. Reason step by step before you give your answer."
 }
 RUNPOD_VOLUME = Path("/runpod-volume")
+# A mix costs several plain requests, so only one slot in this many may hold one.
+SLOTS_PER_MIX = 4
 
 
 class Settings(BaseSettings):
@@ -65,13 +67,21 @@ class Settings(BaseSettings):
         return str(self.engine_args.get("model") or self.model or DEFAULT_MODELS[installed_device()])
 
     @property
+    def model_revision(self) -> str | None:
+        return self.engine_args.get("revision") or self.revision
+
+    @property
+    def max_mixes(self) -> int:
+        return max(1, self.max_concurrency // SLOTS_PER_MIX)
+
+    @property
     def runpod_volume(self) -> Path | None:
         return RUNPOD_VOLUME if RUNPOD_VOLUME.is_dir() else None
 
     @property
     def hub_cache(self) -> Path:
-        if self.cache_dir:
-            return self.cache_dir.expanduser().absolute()
+        if folder := self.engine_args.get("download_dir") or self.cache_dir:
+            return Path(folder).expanduser().absolute()
         if self.runpod_volume:
             return self.runpod_volume / "huggingface-cache/hub"
         from huggingface_hub.constants import HF_HUB_CACHE

@@ -154,3 +154,7 @@ class Stream:
 def join(chunks: list[Chunk]) -> Chunk:
     """A finished stream as one chunk."""
     return replace(chunks[-1], text="".join(chunk.text for chunk in chunks))
+
+
+async def ajoin(stream: Stream) -> Chunk:
+    return join([chunk async for chunk in stream])

@@ -4,11 +4,8 @@ import json
 import secrets
 from typing import Any
 
-from .request import FunctionCall, Json, Request, RequestError, SetupError, ToolCall
+from .request import MAX_SCHEMA_BYTES, MAX_SCHEMA_COUNT, FunctionCall, Json, Request, RequestError, SetupError, ToolCall
 
-MAX_SCHEMA_BYTES = 64 * 2**10
-# A grammar spells these counts out, so a few bytes of schema could cost the engine gigabytes.
-MAX_SCHEMA_COUNT = 4096
 _COUNTS = ("minItems", "maxItems", "minLength", "maxLength", "minProperties", "maxProperties")
 
 # What a chat template writes around a call tells the family. The first match wins.
@@ -59,6 +56,12 @@ def check_schema(schema: Any, field: str) -> None:
             pending += node.values()
         elif isinstance(node, list):
             pending += node
+        elif isinstance(node, int) and not -(2**63) <= node < 2**63:  # vLLM could not send it to its core.
+            raise RequestError(field, "has an integer past the limit of 64 bits")
+
+
+def check_tools(tools: list[Json]) -> None:
+    check_schema({"anyOf": [tool["function"].get("parameters") or {} for tool in tools]}, "tools")
 
 
 def response_schema(response_format: Json) -> Json:
@@ -81,10 +84,10 @@ def _forced_choice(request: Request) -> str | Json | None:
         return None
     if not request.tools:
         raise RequestError("tool_choice", "needs tools")
-    if choice in ("required", "any"):
+    names = [tool.function.name for tool in request.tools]
+    if choice == "required" or (choice == "any" and choice not in names):  # The second is LangChain's word for it.
         return "required"
     function = choice.get("function") if isinstance(choice, dict) else {"name": choice}
-    names = [tool.function.name for tool in request.tools]
     if not isinstance(function, dict) or function.get("name") not in names:
         raise RequestError("tool_choice", f"should be auto, none, required or one of {', '.join(names)}")
     return {"type": "function", "function": {"name": function["name"]}}
@@ -105,8 +108,8 @@ class Structure:
         from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
         from vllm.tool_parsers.utils import get_json_schema_from_tools
 
-        tools = [tool.model_dump(exclude_none=True) for tool in request.tools or []]
-        check_schema({"anyOf": [tool["function"].get("parameters", {}) for tool in tools]}, "tools")
+        tools = request.offered_tools
+        check_tools(tools)
         if not self._forced and not self._parser:
             raise RequestError("tool_choice", "auto needs SPOUT_TOOL_PARSER, as this model's family is not known")
         try:

@@ -45,6 +45,15 @@ def test_spout_run_works_when_installed(source, tmp_path):
     assert_greedy(run(tmp_path / "env/bin/spout", "run", CHAT["prompt"], *flags, cwd=tmp_path, env=variables), fields)
 
 
+def test_the_launcher_spares_a_venv_that_it_did_not_make(tmp_path):
+    shutil.copy(ROOT / "spout", tmp_path)
+    (tmp_path / ".venv").mkdir()
+    (tmp_path / ".venv/pyvenv.cfg").touch()
+    done = subprocess.run([sys.executable, tmp_path / "spout", "--help"], capture_output=True, text=True)
+    assert done.returncode == 1 and "was not made by ./spout" in done.stderr
+    assert (tmp_path / ".venv/pyvenv.cfg").exists()
+
+
 def test_the_gpu_set_resolves_for_the_images_python():
     version = yaml.safe_load((ROOT / "cog.yaml").read_text())["build"]["python_version"]
     target = ["--python-version", version, "--python-platform", "x86_64-manylinux_2_35", "--python", sys.executable]

@@ -10,6 +10,7 @@ from ..settings import Device, Settings
 from ..weights.formats import Checkpoint
 
 _PARALLEL_SIZES = ("tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size")
+_OVERFLOW_FLOAT16 = ("gemma2", "gemma3", "gemma3_text", "glm4")  # vLLM refuses these in float16.
 _GIB = 2**30
 
 
@@ -31,7 +32,10 @@ def environment(settings: Settings, device: Device) -> dict[str, str]:
         variables["VLLM_HOST_IP"] = "127.0.0.1"
     if settings.cache_dir or settings.runpod_volume:
         variables["VLLM_CACHE_ROOT"] = str(settings.hub_cache / "spout/vllm")
-    if device == "cpu":
+    if device == "gpu":
+        # It is compiled with nvcc at the first start, and never serves a request with a seed, which all of ours have.
+        variables["VLLM_USE_FLASHINFER_SAMPLER"] = "0"
+    else:
         workers = 1
         for name in _PARALLEL_SIZES:
             workers *= size if isinstance(size := arguments.get(name), int) and size > 0 else 1
@@ -53,8 +57,7 @@ def engine_arguments(settings: Settings, checkpoint: Checkpoint, hardware: Hardw
         "tokenizer_mode": "hf",
         "trust_remote_code": settings.trust_remote_code,
         "max_model_len": settings.max_model_len or -1,  # -1 is the most that fits.
-        # A mix takes two sequences, and a quarter of the slots may be mixes.
-        "max_num_seqs": settings.max_concurrency + max(1, settings.max_concurrency // 4),
+        "max_num_seqs": settings.max_concurrency + settings.max_mixes,  # A mix takes two.
         "enable_prefix_caching": True,
         "max_logprobs": -1,
         "generation_config": "vllm",  # A checkpoint's sampling defaults would apply to /v1 alone.
@@ -79,7 +82,7 @@ def engine_arguments(settings: Settings, checkpoint: Checkpoint, hardware: Hardw
 def _gpu_arguments(settings: Settings, checkpoint: Checkpoint, hardware: Hardware) -> Json:
     """Marlin kernels and CUDA graphs are vLLM's defaults; it captures graphs according to `max_num_seqs`."""
     arguments: Json = {}
-    if checkpoint.format in ("awq", "gptq"):
+    if checkpoint.format in ("awq", "gptq") and checkpoint.config.get("model_type") not in _OVERFLOW_FLOAT16:
         arguments["dtype"] = "float16"  # That of their scales, whatever the config says.
     if settings.quantization == "8bit":
         # Per-channel FP8 needs FP8 arithmetic; older cards get the weight-only Marlin kernel.

@@ -75,8 +75,12 @@ def _wait_for_partner(core: Any, kind: Any, request: Any) -> None:
 
 
 def _keep_rows_as_arrays(processor: Any, arrays: Any) -> None:
-    """vLLM copies a whole row item by item, on the event loop. It can go once vLLM returns arrays."""
-    if processor.num_logprobs == -1 and processor.tokenizer is None:
-        processor.logprobs.token_ids, processor.logprobs.logprobs = arrays[0][0], arrays[1][0]
+    """Beside a mix, every request with log-probabilities gets whole rows, which vLLM would copy, or even decode,
+    item by item on the event loop. It can go once vLLM returns arrays, each as wide as was asked for.
+    """
+    tokens, logprobs, *rest = arrays
+    if processor.num_logprobs == -1:
+        processor.logprobs.token_ids, processor.logprobs.logprobs = tokens[0], logprobs[0]
     else:
-        _update_logprobs(processor, arrays)
+        width = 1 + processor.num_logprobs  # The sampled token comes first.
+        _update_logprobs(processor, (tokens[:, :width], logprobs[:, :width], *rest))

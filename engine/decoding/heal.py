@@ -19,12 +19,12 @@ class Wound:
     candidates: list[int]
 
 
-def reopen(task: Task, vocabulary: Vocabulary) -> tuple[Task, Wound | None]:
+def reopen(task: Task, vocabulary: Vocabulary, controls: frozenset[int]) -> tuple[Task, Wound | None]:
     """Take off the last token, unless it is a control token, which nothing extends."""
     last = task.sequences[0][-1]
     if any(ids[-1] != last for ids in task.sequences):
         raise RequestError("token_healing", "needs both prompts of a mix to end in the same token")
-    if not (removed := vocabulary.pieces[last]):
+    if last in controls | task.end_tokens or not (removed := vocabulary.pieces[last]):
         return task, None
     if any(len(ids) < 2 for ids in task.sequences):
         raise RequestError("token_healing", "needs a prompt of at least two tokens")

@@ -9,24 +9,25 @@ import fastapi
 from fastapi.responses import Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from pydantic import Field, create_model
+from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
 from ..core import Engine
 from ..request import (
-    MAX_BODY_BYTES,
     EngineError,
     Json,
     Request,
     RequestError,
     SpoutError,
+    check_body_size,
     check_size,
     parse_json,
     with_defaults,
 )
-from ..stream import join
-from .http_gate import Gate
-from .openai.shapes import Events, error_body, event_stream
+from ..stream import ajoin
+from .http_gate import Gate, refusal
+from .openai.shapes import CHAT, COMPLETIONS, MODELS, Events, error_body, event_stream
 
 GENERATE_MAX_NEW_TOKENS = 1024
 INTERVAL = 0.02
@@ -101,8 +102,7 @@ async def _read(request: fastapi.Request) -> bytes:
         async with asyncio.timeout(IDLE_SECONDS):
             async for part in request.stream():
                 data += part
-                if len(data) > MAX_BODY_BYTES:
-                    raise RequestError("body", f"is past the limit of {MAX_BODY_BYTES // 2**20} MiB")
+                check_body_size(data, "body")
     except TimeoutError:
         raise RequestError("body", f"took more than {IDLE_SECONDS} s to arrive") from None
     return bytes(data)
@@ -137,11 +137,15 @@ def create_app(engine: Engine, openai: OpenAIRoute) -> fastapi.FastAPI:
     schema = _GenerateBody.model_json_schema(ref_template="#/components/schemas/{model}")
     components = schema.pop("$defs")
 
+    @app.exception_handler(HTTPException)
+    async def no_such_route(_: fastapi.Request, error: HTTPException) -> Response:
+        return refusal(error.status_code, f"{error.detail}. /docs lists the routes.", error.headers)
+
     async def generate(body: Json) -> Json | Events:
         request, streamed = generate_request(body)
         stream = engine.stream(request, interval=INTERVAL)
         if not streamed:
-            return join([chunk async for chunk in stream]).to_json("response")
+            return (await ajoin(stream)).to_json("response")
         return await event_stream(stream, lambda chunk: chunk.to_json("response"))
 
     @app.post("/generate", include_in_schema=False)
@@ -152,16 +156,16 @@ def create_app(engine: Engine, openai: OpenAIRoute) -> fastapi.FastAPI:
 
     hello = {"messages": [{"role": "user", "content": "Hello"}]}
 
-    @app.post("/v1/chat/completions", openapi_extra=_documented({"type": "object"}, hello))
-    @app.post("/v1/completions", openapi_extra=_documented({"type": "object"}, {"prompt": "Hello"}))
+    @app.post(CHAT, openapi_extra=_documented({"type": "object"}, hello))
+    @app.post(COMPLETIONS, openapi_extra=_documented({"type": "object"}, {"prompt": "Hello"}))
     async def complete(request: fastapi.Request) -> Response:
         """As in OpenAI's API."""
         return _Answer(lambda body: openai(request.scope["route"].path, body, INTERVAL), 400)
 
-    @app.get("/v1/models")
+    @app.get(MODELS)
     async def models() -> Response:
         """As in OpenAI's API."""
-        return _Answer(lambda _: openai("/v1/models", {}, 0), 400)
+        return _Answer(lambda _: openai(MODELS, {}, 0), 400)
 
     def status() -> Json:
         return {"status": "unhealthy", "error": engine.problem} if engine.problem else {"status": "ok"}

@@ -1,6 +1,7 @@
 """What an HTTP request passes before its route: the key, and the bound on the queue."""
 
 import secrets
+from collections.abc import Mapping
 
 from starlette.datastructures import Headers
 from starlette.responses import JSONResponse
@@ -22,11 +23,11 @@ class Gate:
             await self._app(scope, receive, send)
         elif self._key and scope["path"] != "/health" and not self._has_key(scope):
             message = "Send the API key as 'Authorization: Bearer KEY'."
-            await _refusal(401, message, {"WWW-Authenticate": "Bearer"})(scope, receive, send)
+            await refusal(401, message, {"WWW-Authenticate": "Bearer"})(scope, receive, send)
         elif scope["method"] != "POST":
             await self._app(scope, receive, send)
         elif not self._free:
-            await _refusal(429, "The queue is full. Try again shortly.", {"Retry-After": "1"})(scope, receive, send)
+            await refusal(429, "The queue is full. Try again shortly.", {"Retry-After": "1"})(scope, receive, send)
         else:
             self._free -= 1
             try:
@@ -39,5 +40,5 @@ class Gate:
         return scheme.lower() == "bearer" and secrets.compare_digest(key.strip().encode("latin-1"), self._key or b"")
 
 
-def _refusal(status: int, message: str, headers: dict[str, str]) -> JSONResponse:
-    return JSONResponse(error_body(SpoutError(message)), status, headers)
+def refusal(status: int, message: str, headers: Mapping[str, str] | None) -> JSONResponse:
+    return JSONResponse(error_body(SpoutError(message), status), status, headers)

@@ -1,19 +1,15 @@
 """`spout serve`: runs the HTTP app until a signal, or until the engine fails."""
 
 import logging
-import signal
-import threading
 from concurrent.futures import wait
 
 from ..core import Engine
 from ..request import EngineError
 from ..settings import Settings
+from .lifecycle import LAST_WORDS_SECONDS, stop_requested
 from .listening import bind, url_of
 
 log = logging.getLogger("spout")
-
-# How long failures, and the red health, get to reach their callers before the process exits.
-_LAST_WORDS_SECONDS = 2
 
 
 def serve(settings: Settings, host: str, port: int) -> int:
@@ -27,9 +23,7 @@ def serve(settings: Settings, host: str, port: int) -> int:
         app = create_app(engine, engine.submit(OpenAI(engine).start()).result().answer)
         level = "info" if settings.verbose else "error"
         server = uvicorn.Server(uvicorn.Config(app, log_level=level, lifespan="off", ws="none"))
-        stopping = threading.Event()
-        for number in (signal.SIGTERM, signal.SIGINT):
-            signal.signal(number, lambda *_: stopping.set())
+        stopping = stop_requested()
         serving = engine.submit(server.serve([listener]))
         for ending in (serving, engine.failure):
             ending.add_done_callback(lambda _: stopping.set())
@@ -37,11 +31,11 @@ def serve(settings: Settings, host: str, port: int) -> int:
 
         stopping.wait()
         if engine.failure.done():
-            wait([serving], _LAST_WORDS_SECONDS)
+            wait([serving], LAST_WORDS_SECONDS)
         server.should_exit = True
-        if not wait([serving], _LAST_WORDS_SECONDS if engine.failure.done() else settings.shutdown_grace).done:
+        if not wait([serving], LAST_WORDS_SECONDS if engine.failure.done() else settings.shutdown_grace).done:
             engine.halt("The server is shutting down.")
-            wait([serving], _LAST_WORDS_SECONDS)
+            wait([serving], LAST_WORDS_SECONDS)
         else:
             serving.result()
         if engine.failure.done():

@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any
 
 from ..core import Engine
 from ..request import EngineError, Json, SpoutError
+from .lifecycle import LAST_WORDS_SECONDS, STOP_SIGNALS
 from .runpod_jobs import simple_request, worker_vllm_call, worker_vllm_settings
 
 if TYPE_CHECKING:
@@ -25,10 +26,16 @@ log = logging.getLogger("spout")
 
 # Each yield is an HTTP request to RunPod.
 INTERVAL = 0.1
-# How long the last results get to reach RunPod before the process exits.
-_LAST_WORDS_SECONDS = 2
+# RunPod refuses a result past 20 MB, and the SDK only logs that.
+MAX_RESULT_BYTES = 19 * 10**6
 # How long a job that the SDK has taken may need to reach the engine.
 _HANDOVER_SECONDS = 1
+_SDK_DEFAULTS = {
+    "RUNPOD_LOG_LEVEL": "INFO",  # Its default prints every answer.
+    # These would run once the engine has proved the machine and taken its memory, and one calls out to the internet.
+    "RUNPOD_SKIP_AUTO_SYSTEM_CHECKS": "true",
+    "RUNPOD_SKIP_GPU_CHECK": "true",
+}
 
 
 def simple_handler(engine: Engine) -> Callable[[Json], Awaitable[str | Json]]:
@@ -48,9 +55,12 @@ def streaming_handler(engine: Engine, openai: "OpenAI") -> Callable[[Json], Asyn
         async def answer() -> Json | None:
             result = await openai.answer(*worker_vllm_call(job.get("input")), INTERVAL)
             if isinstance(result, dict):
+                _check_result(len(json.dumps(result)))
                 return result
+            size = 0
             async with aclosing(result):
                 async for event in result:
+                    _check_result(size := size + len(json.dumps(event)))  # The result repeats the whole stream.
                     if event.startswith('data: {"error"'):
                         raise SpoutError(json.loads(event.removeprefix("data: "))["error"]["message"])
                     events.append(event)
@@ -73,12 +83,21 @@ def streaming_handler(engine: Engine, openai: "OpenAI") -> Callable[[Json], Asyn
     return handle
 
 
+def _check_result(size: int) -> None:
+    if size > MAX_RESULT_BYTES:
+        raise SpoutError("The result is past RunPod's limit of 20 MB. Ask for fewer tokens, answers or logprobs.")
+
+
 def work(flags: Json, stream: bool, sdk_arguments: list[str]) -> int:
-    os.environ.setdefault("RUNPOD_LOG_LEVEL", "INFO")  # Its default prints every answer.
+    for name, value in _SDK_DEFAULTS.items():
+        os.environ.setdefault(name, value)
     settings = worker_vllm_settings(flags)
     with Engine(settings) as engine:
         import runpod
+        from runpod.serverless.modules.worker_state import JobsProgress
 
+        # The SDK would wait for ever for jobs that a killed worker left on its list. This can go once it doesn't.
+        JobsProgress().clear()
         handler: Callable[[Json], Any] = simple_handler(engine)
         if stream:
             from .openai.api import OpenAI
@@ -99,14 +118,17 @@ def work(flags: Json, stream: bool, sdk_arguments: list[str]) -> int:
 
 
 def _bound_shutdown(engine: Engine) -> None:
-    """The SDK drains on SIGTERM, but for as long as it takes, and never exits for a dead engine."""
+    """The SDK drains on SIGTERM, but for as long as it takes, and never exits for a dead engine.
+
+    This can go once it has a grace period, and a way for a handler to end the worker.
+    """
     # The SDK replaces our signal handlers, but Python also writes each signal to this socket.
     signals, sender = socket.socketpair()
     sender.setblocking(False)
     signal.set_wakeup_fd(sender.detach())
 
     def enforce() -> None:
-        while signals.recv(1)[0] not in (signal.SIGTERM, signal.SIGINT):
+        while signals.recv(1)[0] not in STOP_SIGNALS:
             pass
         deadline = time.monotonic() + engine.settings.shutdown_grace
         idle_from = time.monotonic() + _HANDOVER_SECONDS
@@ -115,7 +137,7 @@ def _bound_shutdown(engine: Engine) -> None:
             if engine.busy:
                 idle_from = time.monotonic() + _HANDOVER_SECONDS
         engine.halt("The worker is shutting down.")
-        time.sleep(_LAST_WORDS_SECONDS)
+        time.sleep(LAST_WORDS_SECONDS)
         if engine.failure.done():
             log.error("spout: %s", engine.failure.result())
         for heartbeat in multiprocessing.active_children():

@@ -5,6 +5,7 @@ from typing import Any
 
 from ..request import RAW_TEMPLATE, Json, Request, RequestError, SetupError, with_defaults
 from ..settings import Settings
+from .openai.shapes import CHAT, COMPLETIONS
 
 CHATML_END = "<|im_end|>"
 _NEED_A_CHAT = ("messages", "system_prompt", "mix_system_prompt", "tools")
@@ -70,11 +71,15 @@ def worker_vllm_call(job_input: Any) -> tuple[str, Json]:
     fields = _flatten(job_input)
     for route, body in (("openai_route", "openai_input"), ("route", "body")):
         if route in fields or body in fields:
-            return str(fields.get(route, "/v1/chat/completions")), _object(fields.get(body, {}), body)
+            inner = _object(fields.get(body, {}), body)
+            for name in sorted(fields.keys() - {route, body}):
+                if fields[name] != inner.get(name, False):
+                    raise RequestError(name[:64], f"belongs inside {body}")
+            return str(fields.get(route, CHAT)), inner
     if not fields.get("prompt") and not fields.get("messages"):
         raise RequestError("input", "needs prompt, messages or openai_route")
     if fields.pop("apply_chat_template", False) or any(fields.get(name) for name in _NEED_A_CHAT):
-        if "prompt" in fields and "messages" not in fields:
+        if "prompt" in fields and not fields.keys() & {"messages", "prompt_template"}:
             fields["messages"] = [{"role": "user", "content": fields.pop("prompt")}]
-        return "/v1/chat/completions", fields
-    return "/v1/completions", fields
+        return CHAT, fields
+    return COMPLETIONS, fields

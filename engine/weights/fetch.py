@@ -53,7 +53,7 @@ def _cached(settings: Settings) -> Path | None:
     from huggingface_hub import try_to_load_from_cache
 
     with suppress(SetupError, ValueError):
-        config = try_to_load_from_cache(settings.model_name, "config.json", settings.hub_cache, settings.revision)
+        config = try_to_load_from_cache(settings.model_name, "config.json", settings.hub_cache, settings.model_revision)
         if isinstance(config, str):
             folder = Path(config).parent
             checkpoint = inspect(folder, settings.allow_pickle)  # Raises if a file is missing.
@@ -66,7 +66,7 @@ def _cached(settings: Settings) -> Path | None:
 def _download(settings: Settings, device: Device | None, while_downloading: Callable[[], object]) -> Path:
     from huggingface_hub import HfApi, errors, snapshot_download
 
-    name, revision = settings.model_name, settings.revision
+    name, revision = settings.model_name, settings.model_revision
 
     def download(files: list[str]) -> Path:
         return Path(snapshot_download(name, revision=revision, cache_dir=settings.hub_cache, allow_patterns=files))

@@ -59,12 +59,19 @@ def test_prompt_ending_in_a_replacement_character_is_not_echoed(engine):
 
 @pytest.mark.small_model
 def test_end_token_first(engine):
-    chat = models.smol_tokenizer().decode(models.prompt_ids({"prompt": "What is the capital of France?"}))
-    prompt = chat + "The capital of France is Paris."
-    answer = engine.generate(Request(prompt, **RAW, temperature=0))
+    answer = engine.generate(Request(**models.already_answered()))
     assert (answer.text, answer.summary.finish_reason, answer.summary.completion_tokens) == ("", "stop", 1)
-    held_off = engine.generate(Request(prompt, **RAW, temperature=0, min_tokens=3, max_tokens=3))
+    held_off = engine.generate(Request(**models.already_answered(), min_tokens=3, max_tokens=3))
     assert held_off.summary.completion_tokens == 3
+
+
+@pytest.mark.small_model
+def test_an_answer_stops_at_either_end_token(engine, monkeypatch):
+    first, second, third = models.generate(models.prompt_ids(DAYS), 3)
+    for ends, kept in (({second, third}, [first]), ({third, 0}, [first, second])):
+        monkeypatch.setattr(engine.model.prompter, "end_tokens", frozenset(ends | {10**6}))
+        answer = engine.generate(Request(**DAYS))
+        assert (answer.text, answer.summary.finish_reason) == (models.decode(kept), "stop")
 
 
 @pytest.mark.parametrize("name", ["max_new_tokens", "max_tokens", "max_completion_tokens"])

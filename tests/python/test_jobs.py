@@ -64,3 +64,4 @@ def test_examples(engine, example, capsys):
     runpy.run_path(str(example))["main"](engine)
     output = capsys.readouterr().out
     assert len(output.strip().splitlines()) >= 2
+    assert example.stem != "jobs" or "Paris" in output

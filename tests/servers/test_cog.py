@@ -2,6 +2,7 @@ import json
 import subprocess
 import sys
 import time
+from contextlib import ExitStack
 
 import httpx
 import jsonschema
@@ -17,7 +18,7 @@ from tests.support.processes import Server, environment, together, wait_for
 
 @pytest.fixture(scope="module")
 def cog():
-    with Server("cog", "--port", "0") as server:
+    with Server("cog", "--port", "0", model="", variables={"COG_WEIGHTS": models.SETTINGS["model"]}) as server:
         yield server
         server.process.terminate()
         assert server.process.wait(40) == 0
@@ -56,13 +57,15 @@ def test_every_stream_starts_before_any_ends(cog, streams):
 @pytest.mark.parametrize("how", ["cancel", "disconnect"])
 def test_leaving_empties_the_engine_and_spares_the_others(cog, how, extra):
     name = f"leaving-{how}-{len(extra)}"
-    with cog.events("/predictions", {"id": name, "input": ENDLESS | extra}) as events:
+    with ExitStack() as connection:
+        events = connection.enter_context(cog.events("/predictions", {"id": name, "input": ENDLESS | extra}))
         next(data for kind, data in events if kind == "output")
         with cog.events("/predictions", {"input": CHAT}) as others:
             next(data for kind, data in others if kind == "output")
             if how == "cancel":
                 assert cog.http.post(f"/predictions/{name}/cancel").status_code == 200
                 assert list(events)[-1][1]["status"] == "canceled"
+            connection.close()
             assert_greedy("".join(list(others)[-1][1]["output"]), CHAT)
     cog.wait_until_idle()
 
@@ -138,10 +141,16 @@ def test_the_replicate_client_reads_text(cog):
 
     client = replicate.Client("token", base_url=cog.url, transport=httpx.MockTransport(replicate_api))
     assert_greedy("".join(client.run("o/m", input=CHAT)), CHAT)
-    # The stop string holds the start of the link back, so that it would come as one chunk.
-    link = models.RAW | {"prompt": "https://a.org\n" * 8, "temperature": 0, "max_tokens": 4, "stop": ["https://a.x"]}
-    output = list(client.run("o/m", input=link))
-    assert output[0] == "h" and "".join(output).startswith("https://a")
+    for start in ("https://a", "data:text"):
+        # The stop string holds the start of the link back, so that it would come as one chunk.
+        link = {"prompt": f"{start}.org\n" * 8, "temperature": 0, "max_tokens": 4, "stop": [f"{start}.x"]}
+        output = list(client.run("o/m", input=models.RAW | link))
+        assert output[0] == start[0] and "".join(output).startswith(start)
+
+
+@pytest.mark.small_model
+def test_an_empty_answer_is_a_success(cog):
+    assert cog.predict_text(models.already_answered()) == ""
 
 
 def test_schemathesis(cog):

@@ -5,6 +5,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
+import httpx
 import pytest
 
 from tests.support.models import ENDLESS
@@ -26,10 +27,12 @@ def ask(server, platform, fields):
     return server.http.post("/generate/", json=fields).json().get("error", {}).get("message")
 
 
-def is_red(server, platform):
+def assert_red(server, platform):
+    """A RunPod worker has no health to ask for: it exits."""
     if platform == "cog":
-        return server.http.get("/health-check").json()["status"] == "UNHEALTHY"
-    return platform == "runpod" or server.http.get("/health").status_code == 503
+        assert server.http.get("/health-check").json()["status"] == "UNHEALTHY"
+    elif platform == "serve":
+        assert server.http.get("/health").status_code == 503
 
 
 @contextmanager
@@ -52,7 +55,7 @@ def test_killed_engine(platform):
         killed = time.monotonic()
         assert all("killed by SIGKILL" in error.result(5) for error in errors)
         assert time.monotonic() - killed < 5
-        assert is_red(server, platform)
+        assert_red(server, platform)
         assert server.process.wait(20) == 1
         assert "SIGKILL" in server.log
         server.assert_gone()
@@ -66,7 +69,7 @@ def test_paused_engine(platform):
         assert prefilled.result() is None
         server.core.suspend()
         assert "stalled" in endless.result(15)
-        assert is_red(server, platform)
+        assert_red(server, platform)
         assert server.process.wait(20) == 1
         server.assert_gone()
 
@@ -78,7 +81,10 @@ def test_sigterm_gives_a_grace_period(platform):
         server.process.terminate()
         assert finishing.result(20) is None
         assert server.process.wait(20) == 0
-        assert endless.exception() or "shutting down" in endless.result()
+        if platform == "cog":  # Its server has no way to fail a prediction from outside.
+            assert isinstance(endless.exception(), httpx.TransportError)
+        else:
+            assert "shutting down" in endless.result()
         server.assert_gone()
 
 

@@ -84,6 +84,7 @@ def test_history(server):
 def test_bad_input_names_the_field(server, body, field):
     response = server.http.post("/generate/", content=json.dumps({"prompt": "Hi"} | body))
     assert (response.status_code, response.json()["error"]["param"]) == (422, field)
+    assert generate(server, {"prompt": "Hi", "max_tokens": 1})["completion_tokens"] == 1
 
 
 @pytest.mark.parametrize(
@@ -106,7 +107,8 @@ def test_every_route_but_health_needs_the_key(server, model):
     assert server.http.get("/").json().items() >= {"model": model, "status": "ok"}.items()
     assert server.http.get("/docs").status_code == 200
     assert "vllm:generation_tokens_total" in server.http.get("/metrics").text
-    assert server.http.post("/invocations", json={}).status_code == 404
+    missing = server.http.post("/invocations", json={})
+    assert (missing.status_code, missing.json()["error"]["type"]) == (404, "invalid_request_error")
 
 
 def test_openai_client(client, model):
@@ -168,41 +170,83 @@ def test_top_logprobs_are_right_beside_a_mix(server):
 
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize(
-    "body",
+    ("body", "cause"),
     [
-        {"prompt": [1, 10**7]},
-        {"prompt": [-1]},
-        {"prompt": "a\ufffd"},
-        {"prompt": ""},
-        {"logit_bias": {"9999999": 1}},
-        {"logit_bias": dict.fromkeys(map(str, range(1025)), 1)},
-        {"allowed_token_ids": list(range(1025))},
-        {"allowed_token_ids": [10**7]},
-        {"stop_token_ids": list(range(129)), "min_tokens": 1},
-        {"logprobs": -1},
-        {"logprobs": 5000},
-        {"prompt_logprobs": -1},
-        {"echo": True, "logprobs": 1},
-        {"seed": 2**64},
-        {"n": 10**6},
-        {"prompt_embeds": "AAAA"},
-        {"messages": ASK["messages"], "logprobs": True, "top_logprobs": -1},
-        {"messages": ASK["messages"], "chat_template": "{{ 1 }}"},
-        {"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}]},
+        ({"prompt": [1, 10**7]}, "vocabulary"),
+        ({"prompt": [-1]}, "prompt"),
+        ({"prompt": "a\ufffd"}, "prompt: ends in U+FFFD"),
+        ({"prompt": ""}, "prompt"),
+        ({"logit_bias": {"9999999": 1}}, "logit_bias"),
+        ({"logit_bias": dict.fromkeys(map(str, range(1025)), 1)}, "logit_bias"),
+        ({"allowed_token_ids": list(range(1025))}, "allowed_token_ids"),
+        ({"allowed_token_ids": [10**7]}, "allowed_token_ids"),
+        ({"stop_token_ids": list(range(129)), "min_tokens": 1}, "stop_token_ids"),
+        ({"logprobs": -1}, "logprobs"),
+        ({"logprobs": 5000}, "logprobs"),
+        ({"prompt_logprobs": -1}, "prompt_logprobs"),
+        ({"echo": True, "logprobs": 1}, "echo"),
+        ({"seed": 2**64}, "seed"),
+        ({"seed": 2**63 - 1, "n": 2}, "seed: plus n"),
+        ({"n": 10**6}, "n: times"),
+        ({"n": 128, "prompt": [9] * 3000}, "n: would repeat"),
+        ({"prompt_embeds": "AAAA"}, "prompt_embeds"),
+        ({"temperature": -1}, "temperature"),
+        ({"top_p": 0}, "top_p"),
+        ({"min_tokens": 17}, "min_tokens"),
+        ({"token_healing": True, "model": "other"}, "model: should be"),
+        ({"response_format": {"type": "json_object", "schema": PERSON}}, "response_format"),
+        (ASK | {"max_completion_tokens": 3}, "max_completion_tokens: differs from max_tokens"),
+        (ASK | {"response_format": models.PERSON_FORMAT, "tools": [WEATHER]}, "response_format: can't be combined"),
+        (ASK | {"logprobs": True, "top_logprobs": -1}, "logprobs"),
+        (ASK | {"chat_template": "{{ 1 }}"}, "chat_template"),
+        ({"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}]}, "text"),
+        (
+            {
+                "messages": [{"role": "assistant", "content": "a\ufffd"}],
+                "continue_final_message": True,
+                "add_generation_prompt": False,
+            },
+            "ends in U+FFFD",
+        ),
     ],
-    ids=lambda body: str(body)[:40],
+    ids=lambda value: str(value)[-40:],
 )
-def test_v1_refuses_what_could_harm_the_engine(server, body, stream):
+def test_v1_refuses_by_name(server, body, cause, stream):
     path, base = ("/v1/chat/completions", {}) if "messages" in body else ("/v1/completions", {"prompt": "Hi"})
-    assert server.http.post(path, json=base | body | {"stream": stream}).status_code == 400
+    response = server.http.post(path, json=base | body | {"stream": stream})
+    assert response.status_code == 400 and cause in response.json()["error"]["message"]
+
+
+@pytest.mark.small_model
+def test_v1_refuses_ids_that_end_in_half_a_character(server):
+    response = server.http.post("/v1/completions", json={"prompt": models.smol_tokenizer().encode("a 🦩")[:-1]})
+    assert "half a character" in response.json()["error"]["message"]
+
+
+def test_v1_streams_whole_characters_and_no_stop_string(client, model):
+    def pieces(prompt, **fields):
+        chunks = client.completions.create(model=model, prompt=prompt, temperature=0, stream=True, **fields)
+        return [chunk.choices[0].text for chunk in chunks]
+
+    wide = "".join(pieces("a: 🦩鬱🧑‍🚀\n" * 4 + "a:", max_tokens=30, stop="\n"))
+    assert wide.strip() == "🦩鬱🧑‍🚀"
+    whole = "".join(pieces("Mon Tue Wed"))
+    assert "".join(pieces("Mon Tue Wed", stop=whole[5:14])) == whole[: whole.index(whole[5:14])]
+    assert "".join(pieces("Mon Tue Wed", stop=whole + "never")) == whole
 
 
 @pytest.mark.parametrize("stream", [False, True])
-@pytest.mark.parametrize(("path", "body"), [("/generate/", ENDLESS), ("/v1/completions", ENDLESS_V1)])
-def test_a_disconnect_empties_the_engine(server, path, body, stream):
-    with send_without_reading(server, path, body | {"stream": stream}):
-        wait_for(lambda: running(server) == 1)
-        assert_greedy(generate(server, CHAT)["response"], CHAT)
+@pytest.mark.parametrize(
+    ("path", "body"),
+    [("/generate/", ENDLESS), ("/generate/", ENDLESS | {"mix_prompt": "Sing."}), ("/v1/completions", ENDLESS_V1)],
+)
+def test_a_disconnect_empties_the_engine_and_spares_the_others(server, path, body, stream):
+    with send_without_reading(server, path, body | {"stream": stream}) as leaving:
+        wait_for(lambda: server.core.cpu_percent(0.2) > 50)
+        with server.events("/generate/", CHAT | {"stream": True}) as events:
+            _, first = next(events)
+            leaving.close()
+            assert_greedy(first["response"] + "".join(data["response"] for _, data in events), CHAT)
     server.wait_until_idle()
 
 

@@ -1,4 +1,5 @@
 import json
+import pickle
 import signal
 
 import pytest
@@ -23,8 +24,11 @@ def check_bad_jobs(queue):
 
 class TestSimpleHandler:
     @pytest.fixture(scope="class")
-    def server(self):
-        with worker() as server:
+    def server(self, tmp_path_factory):
+        """It starts where a killed worker has left a job on the SDK's list."""
+        folder = tmp_path_factory.mktemp("worker")
+        (folder / ".runpod_jobs.pkl").write_bytes(pickle.dumps({"stale"}))
+        with worker(folder=folder) as server:
             yield server
             assert CONTINUE["prompt"] not in server.log
 
@@ -32,7 +36,11 @@ class TestSimpleHandler:
         sampling = {"max_new_tokens": 12, "temperature": 0, "top_p": 0.9, "top_k": 40}
         job = {"prompt": CONTINUE["prompt"], "sampling_params": sampling}
         assert_greedy(server.queue.run(job | {"repetition_penalty": 1})["output"], CONTINUE)
-        assert server.queue.run(job) == server.queue.run(job | {"repetition_penalty": 1.15})
+        assert server.queue.run(job)["output"] == server.queue.run(job | {"repetition_penalty": 1.15})["output"]
+
+    @pytest.mark.small_model
+    def test_an_empty_answer_is_a_success(self, server):
+        assert server.queue.run(models.already_answered() | {"repetition_penalty": 1}) == {"output": ""}
 
     def test_other_fields(self, server):
         plain = {"repetition_penalty": 1}
@@ -42,10 +50,12 @@ class TestSimpleHandler:
 
     def test_jobs_run_concurrently_and_can_be_stopped(self, server):
         endless = server.queue.add(ENDLESS)
+        assert server.queue.run(CONTINUE)["output"] and not server.queue.results[endless]
         jobs = [server.queue.add(CONTINUE | {"repetition_penalty": 1}) for _ in range(8)]
-        assert all(server.queue.result(job)["output"] for job in jobs)
-        assert not server.queue.results[endless]
+        wait_for(server.queue.jobs.empty)
         server.queue.stops.put(endless)
+        for job in jobs:
+            assert_greedy(server.queue.result(job)["output"], CONTINUE)
         server.wait_until_idle()
 
     def test_a_bad_job_fails_once_and_the_next_works(self, server):
@@ -102,7 +112,10 @@ class TestWorkerVllm:
     def test_a_bad_job_fails_once_and_the_next_works(self, server):
         jobs = check_bad_jobs(server.queue)
         assert "route" in server.queue.run({"openai_route": "/invocations"})["error"]
-        assert server.queue.run({"prompt": "Hi"})["output"]
+        misplaced = {"openai_input": {"messages": MESSAGES}, "stream": True}
+        assert server.queue.run(misplaced)["error"] == "stream: belongs inside openai_input"
+        templated = {"prompt": "Hi", "system_prompt": "Be", "prompt_template": "{system_prompt}{prompt}"}
+        assert server.queue.run(templated | SAMPLING)["output"]
         assert all(len(server.queue.results[job]) == 1 for job in jobs)
 
     def test_a_dead_engine_fails_the_stream_and_ends_the_worker(self, server):

@@ -75,7 +75,7 @@ def test_soak():
             server.wait_until_idle()
             memory.append(round(sum(process.memory_full_info().pss for process in server.family) / 1e6))
         print(f"\n{dict(outcomes)} in {time.monotonic() - began:.0f} s; MB after each {WARM_UP}: {memory}")
-        assert outcomes.total() == REQUESTS
+        assert outcomes.keys() == {*KINDS, "cancelled", "refused"} - {"invalid"}
         assert server.http.get("/").json()["active_requests"] == 0
         assert max(memory) < 1.05 * memory[0]
         assert "Traceback" not in server.log

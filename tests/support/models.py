@@ -89,6 +89,12 @@ def decode(ids):
     return smol_tokenizer().decode(ids, skip_special_tokens=True)
 
 
+def already_answered():
+    """A request whose first token is the end token."""
+    chat = smol_tokenizer().decode(prompt_ids({"prompt": "What is the capital of France?"}))
+    return RAW | {"prompt": chat + "The capital of France is Paris.", "temperature": 0}
+
+
 def generate(ids, count, **options):
     import torch
 

@@ -48,12 +48,13 @@ def is_alive(process):
 
 
 class Server:
-    def __init__(self, *arguments, ready=r"Ready at (http://[\d.:]+)", variables=None, **settings):
+    def __init__(self, *arguments, ready=r"Ready at (http://[\d.:]+)", variables=None, folder=None, **settings):
         self._log = tempfile.NamedTemporaryFile("r")  # noqa: SIM115
         with open(self._log.name, "a") as log:
             self.process = subprocess.Popen(
                 [sys.executable, "-m", "engine", *arguments],
                 env=environment(**settings) | (variables or {}),
+                cwd=folder,
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 from engine import Chunk, Settings, Stream, Summary
 from engine.frontends.cli.batch import records
-from engine.frontends.cli.run import side_by_side
+from engine.frontends.cli.sweep import side_by_side
 
 
 def test_side_by_side_wraps_into_bands():

@@ -6,8 +6,11 @@ from hypothesis import strategies as st
 
 from engine import Request, RequestError, SetupError
 from engine.chat_template import load_template
+from engine.decoding.heal import reopen
+from engine.decoding.task import Task
 from engine.prompt import Prompter
 from engine.settings import DEFAULT_MODELS, DEFAULT_SYSTEM_PROMPTS
+from engine.vocabulary import Vocabulary
 from tests.support.fuzz import texts
 from tests.support.models import MULTI_TURN, WEATHER, mistral_tokenizer, prompt_ids, smol_tokenizer
 
@@ -89,6 +92,44 @@ def test_other_braces_are_text(template):
 def test_turns_that_a_template_rejects_are_folded(name, expected):
     request = Request(messages=turns("system", "user", "assistant", "user", "user"))
     assert mistral(name).render_turns(mistral(name).turns(request.messages, None), None) == expected
+
+
+def test_a_late_system_turn_is_folded_where_only_the_first_may_be_one():
+    request = Request(messages=turns("user", "assistant", "system", "user"))
+    text = mistral("llama2").render_turns(mistral("llama2").turns(request.messages, None), None)
+    assert text.endswith("[INST] s2\n\nu3 [/INST]")
+
+
+def test_a_template_gets_a_turns_name():
+    messages = Request(messages=[{"role": "user", "content": "Hi", "name": "first"}]).messages
+    assert smol().turns(messages, None) == [{"role": "user", "content": "Hi", "name": "first"}]
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"messages": turns("system"), "mix_system_prompt": "x", "mix_prompt": "y"}, "mix_prompt: replaces"),
+        ({"prompt": "Hi", "system_prompt": "word " * 9000}, "system_prompt: comes to"),
+        (
+            {
+                "messages": [
+                    {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": '"\\ud83d"'}}]}
+                ]
+            },
+            "messages: is not valid Unicode",
+        ),
+    ],
+)
+def test_refusals(fields, message):
+    with pytest.raises(RequestError, match=f"^{message}"):
+        ids(smol(), **fields)
+
+
+def test_healing_leaves_a_control_token_that_is_not_special():
+    sequence = ids(orca(), "Hi<|im_start|>", prompt_template="{prompt}")
+    task = Task(Request("Hi"), [sequence], 4, 0, 0, orca().end_tokens)
+    vocabulary = Vocabulary(mistral_tokenizer(chatml=True).backend_tokenizer)
+    assert vocabulary.pieces[sequence[-1]] and reopen(task, vocabulary, orca().control_tokens) == (task, None)
 
 
 def test_bundled_chatml_and_llama3():

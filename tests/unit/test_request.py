@@ -25,7 +25,8 @@ from tests.support.models import WEATHER
         ({"prompt_template": "{prompt}", "system_prompt": "S"}, "system_prompt: would be lost"),
         ({"prompt_template": "{prompt}", "messages": [{"role": "user", "content": "a"}]}, "messages: can't be"),
         ({"messages": [{"role": "robot", "content": "a"}]}, "messages.0.role: "),
-        ({"messages": [{"role": "user", "text": "a"}]}, "messages.0: needs content"),
+        ({"messages": [{"role": "user"}]}, "messages.0: needs content"),
+        ({"messages": [{"role": "assistant", "content": "a", "prefix": True}]}, "messages.0: has prefix"),
         ({"mix_alpha": 1}, "mix_alpha: needs mix_prompt"),
         ({"tools": [WEATHER], "token_healing": True}, "token_healing: can't be combined with tools"),
         ({"response_format": {"type": "json_object"}, "mix_prompt": "a"}, "response_format: can't be combined"),
@@ -47,6 +48,13 @@ def test_aliases():
     assert Request("Hi", max_tokens=2, max_new_tokens=2, max_completion_tokens=2.0).max_new_tokens == 2
     assert Request("Hi", stop_sequences="a,\n, b").stop == ["a", "\n", " b"]
     assert Request("Hi", stop_sequences=["a,b"]).stop == Request("Hi", stop="a,b", stop_sequences="").stop == ["a,b"]
+    assert Request("Hi", stop="a", stop_sequences="a").stop == ["a"]
+
+
+def test_the_size_to_tokenise_includes_tools_and_calls():
+    call = {"function": {"name": "f", "arguments": "x" * 1000}}
+    tool = {"function": {"name": "f", "description": "x" * 1000}}
+    assert Request(messages=[{"role": "assistant", "tool_calls": [call]}], tools=[tool]).characters > 2000
 
 
 def test_none_is_the_default():

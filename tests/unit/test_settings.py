@@ -1,3 +1,4 @@
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -52,6 +53,20 @@ def test_gpu_arguments_are_vllms_and_leave_its_fast_paths_on():
 def test_engine_args_override_our_choices():
     arguments = on_gpus(4, dtype="half", engine_args={"dtype": "bfloat16", "data_parallel_size": 4})
     assert arguments["dtype"] == "bfloat16" and "tensor_parallel_size" not in arguments
+
+
+def test_engine_args_reach_the_download_too():
+    settings = Settings(revision="v1", cache_dir="/a", engine_args={"revision": "v2", "download_dir": "/b"})
+    assert (settings.model_revision, settings.hub_cache) == ("v2", Path("/b"))
+
+
+def test_float16_is_not_forced_on_a_family_that_vllm_refuses_in_it():
+    from vllm.config.model import _FLOAT16_NOT_SUPPORTED_MODELS
+
+    assert on_gpus(1)["dtype"] == "float16"
+    for family in _FLOAT16_NOT_SUPPORTED_MODELS:
+        checkpoint = replace(AWQ, config=MISTRAL | {"model_type": family})
+        assert "dtype" not in engine_arguments(Settings(), checkpoint, Hardware("gpu", 1), False)
 
 
 def test_a_gpu_install_without_a_gpu_says_so(monkeypatch):

@@ -22,6 +22,13 @@ def test_a_free_call_is_found_by_vllms_parser():
     assert structure(tools=[WEATHER]).split("Sunny.") == ("Sunny.", ())
 
 
+def test_any_means_required_unless_a_tool_has_that_name():
+    required = structure(tools=[WEATHER], tool_choice="required").schema
+    assert structure(tools=[WEATHER], tool_choice="any").schema == required
+    named = {"function": WEATHER["function"] | {"name": "any"}}
+    assert structure(tools=[named], tool_choice="any").schema == WEATHER["function"]["parameters"]
+
+
 @pytest.mark.parametrize(
     ("source", "parser"),
     [("[TOOL_CALLS]", "mistral"), ("<tool_call>", "hermes"), ("<|start_header_id|>", "llama3_json"), ("?", None)],
@@ -40,6 +47,7 @@ def test_the_parser_follows_the_family(source, parser):
         ({"response_format": {"type": "objekt"}}, "response_format: is not a valid JSON Schema"),
         ({"response_format": {"$ref": "other.json"}}, "response_format: .*never fetched"),
         ({"response_format": {"type": "array", "minItems": 10**9}}, "response_format: has minItems past"),
+        ({"response_format": {"type": "string", "default": 10**20}}, "response_format: .*64 bits"),
         ({"tool_choice": "required"}, "tool_choice: needs tools"),
         ({"tools": [WEATHER], "tool_choice": "other"}, "tool_choice: .*weather"),
         ({"tools": [WEATHER], "parser": None}, "tool_choice: auto needs SPOUT_TOOL_PARSER"),

@@ -9,10 +9,20 @@ from typing import TextIO
 from tqdm import tqdm
 
 from ...core import Engine
-from ...request import MAX_BODY_BYTES, EngineError, Json, Request, RequestError, SpoutError, parse_json, with_defaults
+from ...request import (
+    MAX_BODY_BYTES,
+    EngineError,
+    Json,
+    Request,
+    RequestError,
+    SpoutError,
+    check_body_size,
+    parse_json,
+    with_defaults,
+)
 from ...settings import Settings
 from ...stream import Stream, join
-from .run import check_utf8, open_input
+from .reading import check_utf8, open_input
 
 
 def run_batch(settings: Settings, defaults: Json, name: str) -> int:
@@ -64,8 +74,7 @@ def _lines(file: TextIO) -> Iterator[tuple[int, str]]:
 
 
 def _parse(line: str) -> Json:
-    if len(line) > MAX_BODY_BYTES:
-        raise RequestError("line", f"is past the limit of {MAX_BODY_BYTES // 2**20} MiB")
+    check_body_size(line, "line")
     check_utf8(line, "line")
     # Files that were joined together have a byte-order mark where each began.
     fields = parse_json(line.strip().removeprefix("\ufeff"), "line")

@@ -12,12 +12,14 @@ from ...settings import Settings
 def chat(settings: Settings, fields: Json) -> int:
     fields = {"truncate_history": not fields.get("prompt_template")} | fields
     Request("-", **fields)  # Checks the flags before the wait for the engine.
-    opening: list[Json] = fields.pop("messages", [])
+    opening: list[Json] = fields.pop("messages", None) or []
     history = list(opening)
     with suppress(ImportError):
         import_module("readline")  # Gives `input` line editing and history.
     with Engine(settings) as engine:
         print("Ctrl-C stops an answer, /reset forgets the conversation, /exit or Ctrl-D leaves.", file=sys.stderr)
+        if fields.get("prompt_template"):
+            print("A prompt template has no place for earlier turns, so each line stands alone.", file=sys.stderr)
         while True:
             try:
                 line = input("> " if sys.stdin.isatty() else "")
@@ -26,7 +28,6 @@ def chat(settings: Settings, fields: Json) -> int:
                 if line.strip() == "/reset":
                     history = list(opening)
                 elif line.strip():
-                    # A prompt template has no place for earlier turns.
                     earlier = None if fields.get("prompt_template") else history
                     answer = _show_answer(engine, Request(line, messages=earlier, **fields))
                     history += [{"role": "user", "content": line}, {"role": "assistant", "content": answer}]

@@ -1,13 +1,13 @@
 """Parses the command line, runs a command, and turns errors into one line."""
 
 import argparse
-import logging
 import os
 import sys
 from typing import Any
 
 from ...request import ALIASES, Json, Request, RequestError, SpoutError, parse_json
 from ...settings import Settings
+from ..lifecycle import show_progress
 
 _JSON_FIELDS = ("messages", "tools", "response_format")
 
@@ -109,17 +109,12 @@ def _dispatch(arguments: argparse.Namespace, for_runpod: list[str]) -> int:
         from .batch import run_batch
 
         return run_batch(settings, fields, arguments.batch)
+    from .reading import read_prompt
     from .run import run
+    from .sweep import sweep
 
-    return run(settings, fields, arguments.text, arguments.json)
-
-
-def show_progress() -> None:
-    """Send Spout's own few lines of log to stderr."""
-    logger = logging.getLogger("spout")
-    logger.handlers = [logging.StreamHandler()]
-    logger.setLevel(logging.INFO)
-    logger.propagate = False
+    fields = {"prompt": read_prompt(arguments.text)} | fields
+    return (sweep if ":" in fields.get("mix_alpha", "") else run)(settings, fields, arguments.json)
 
 
 def main() -> None:

@@ -16,6 +16,7 @@ from urllib.parse import urlsplit
 from ...backend.lifetime import die_with_parent
 from ...request import EngineError, Json, SetupError
 from ...settings import Settings
+from ..lifecycle import LAST_WORDS_SECONDS, stop_requested
 from ..listening import bind, url_of
 from .schema import openapi_schema
 
@@ -51,9 +52,7 @@ def serve_cog(flags: Json, host: str, port: int) -> int:
         "COG_PREDICT_TYPE_STUB": "predict.py:Predictor",
         "COG_MAX_CONCURRENCY": str(settings.max_concurrency),
     }
-    stopping = threading.Event()
-    for number in (signal.SIGTERM, signal.SIGINT):
-        signal.signal(number, lambda *_: stopping.set())
+    stopping = stop_requested()
     log.info("Starting Cog's server for %s.", settings.model_name)
     server = subprocess.Popen(
         [sys.executable, "-m", "cog.server.http", "--host", f"[{address}]" if ":" in address else address],
@@ -86,7 +85,7 @@ def _supervise(server: subprocess.Popen[bytes], url: str, stopping: threading.Ev
             raise SetupError(logs.rpartition("SetupError: ")[2].strip() or "Cog's set-up failed.")
         # A health check that merely timed out says nothing about the engine.
         if status == "DEFUNCT" or (status == "UNHEALTHY" and "EngineError" in health.get("user_healthcheck_error", "")):
-            stopping.wait(1)  # Lets the failures, and the red health, reach their callers.
+            stopping.wait(LAST_WORDS_SECONDS)
             raise EngineError(health.get("user_healthcheck_error", "Cog's worker died.").rpartition("EngineError: ")[2])
         if status in ("READY", "BUSY") and not ready:
             ready = True

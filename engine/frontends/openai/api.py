@@ -32,11 +32,10 @@ from ...request import (
     field_error,
     with_defaults,
 )
-from ...stream import join
+from ...stream import ajoin
 from . import guard
-from .shapes import Events, Reply, event_stream
+from .shapes import CHAT, COMPLETIONS, MODELS, Events, Reply, event_stream
 
-CHAT, COMPLETIONS, MODELS = "/v1/chat/completions", "/v1/completions", "/v1/models"
 _OUR_FIELDS = {*Request.model_fields, *ALIASES} - guard.CHAT_FIELDS - guard.COMPLETION_FIELDS
 _MESSAGES = TypeAdapter(list[Message])
 # A chat's ids as our own routes would make them, where a caller's text can't become a control token.
@@ -55,7 +54,10 @@ class _GuardedClient:
     def generate(self, prompt: Any, params: Any, *arguments: Any, **options: Any) -> AsyncGenerator[Any, None]:
         if ids := _chat_ids.get():
             prompt = tokens_input(ids, cache_salt=prompt.get("cache_salt"))
+        elif prompt.get("prompt"):  # vLLM adds a BOS even to text that begins with one.
+            prompt = prompt | {"prompt_token_ids": self._model.prompter.without_second_bos(prompt["prompt_token_ids"])}
         guard.check_sampling(params, prompt["prompt_token_ids"], self._model.vocabulary_size)
+        guard.check_ending(prompt["prompt_token_ids"], self._model.vocabulary)
         return self._outputs(prompt, params, *arguments, **options)
 
     async def _outputs(self, *arguments: Any, **options: Any) -> AsyncGenerator[Any, None]:
@@ -73,15 +75,15 @@ class OpenAI:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
         self._handlers = State()
+        self._served_name: str = engine.model.backend.llm.model_config.served_model_name
 
     async def start(self) -> "OpenAI":
         model = self._engine.model
         options = FrontendArgs.add_cli_args(FlexibleArgumentParser()).parse_args([])
         config = model.backend.llm.vllm_config
-        served = config.model_config.served_model_name
         vars(options).update(
             model=model.name,
-            served_model_name=[served],
+            served_model_name=[self._served_name],
             # vLLM takes a value with a brace in it for the template itself, not for a path.
             chat_template=model.prompter.template.source,
             chat_template_content_format="string",
@@ -95,7 +97,7 @@ class OpenAI:
         await init_app_state(_GuardedClient(self._engine), self._handlers, options, ("generate",))
         return self
 
-    async def answer(self, route: str, body: Json, interval: float = 0.0) -> Json | Events:
+    async def answer(self, route: str, body: Json, interval: float) -> Json | Events:
         """The response's JSON, or with `stream` its server-sent events."""
         if self._engine.problem:
             raise EngineError(self._engine.problem)
@@ -151,21 +153,24 @@ class OpenAI:
 
         request = ChatCompletionRequest.model_validate(body | {"messages": turns})
         if not request.ignore_eos:
-            request.stop_token_ids = [*request.stop_token_ids, *model.prompter.end_tokens]
+            request.stop_token_ids = [*request.stop_token_ids, *model.known(model.prompter.end_tokens)]
             request.stop = [*Request("-", stop=request.stop).stop, *model.prompter.turn_stops]
         return request, ids
 
     async def _answer_ourselves(self, body: Json, chat: bool, interval: float) -> Json | Events:
         """vLLM has no healing or mixing, so a request with one of our fields takes our way."""
         fields = {name: value for name, value in body.items() if name not in ("model", "stream_options", "user")}
-        streamed = fields.pop("stream", False)
+        if (body.get("model") or self._served_name) != self._served_name:
+            raise RequestError("model", f"should be {self._served_name}")
+        if not isinstance(streamed := fields.pop("stream", False), bool):
+            raise RequestError("stream", "should be true or false")
         if fields.get("n") == 1:
             del fields["n"]
         # The route's defaults hold, whichever way a request goes.
         defaults: Json = {"temperature": 1, "top_p": 1, "top_k": 0, "max_new_tokens": 2**31 if chat else 16}
         request = with_defaults(fields, defaults if chat else defaults | {"prompt_template": RAW_TEMPLATE})
         stream = self._engine.stream(request, interval=interval)
-        reply = Reply(self._engine.model.name, chat)
+        reply = Reply(self._served_name, chat)
         if not streamed:
-            return reply.whole(join([chunk async for chunk in stream]))
+            return reply.whole(await ajoin(stream))
         return await event_stream(stream, reply.piece, closing="data: [DONE]\n\n")

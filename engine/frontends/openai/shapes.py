@@ -8,7 +8,9 @@ from collections.abc import AsyncGenerator, Callable
 from ...request import Chunk, Json, RequestError, SpoutError
 from ...stream import Stream
 
+CHAT, COMPLETIONS, MODELS = "/v1/chat/completions", "/v1/completions", "/v1/models"
 Events = AsyncGenerator[str, None]
+_ERROR_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
 
 
 class Reply:
@@ -66,8 +68,8 @@ async def event_stream(stream: Stream, shape: Callable[[Chunk], Json], closing: 
     return result
 
 
-def error_body(error: SpoutError) -> Json:
+def error_body(error: SpoutError, status: int = 500) -> Json:
     """The form of every HTTP error. OpenAI's clients read it as it is."""
     field = error.field if isinstance(error, RequestError) else None
-    kind = "invalid_request_error" if field else "server_error"
+    kind = _ERROR_TYPES.get(status, "invalid_request_error" if field or status < 500 else "server_error")
     return {"error": {"message": str(error), "type": kind, "param": field}}

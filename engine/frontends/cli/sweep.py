@@ -1,0 +1,60 @@
+"""`spout run --mix-alpha START:STOP:STEP`: one mix at several weights, side by side."""
+
+import json
+import shutil
+import sys
+import textwrap
+from decimal import Decimal
+from itertools import zip_longest
+
+from ...core import Engine
+from ...request import Chunk, Json, Request, RequestError, settle_seed
+from ...settings import SLOTS_PER_MIX, Settings
+from ...stream import join
+
+MAX_SWEEP = 64
+_MIN_COLUMN = 24
+_GUTTER = " | "
+
+
+def parse_sweep(text: str) -> list[float]:
+    """START:STOP:STEP, with STOP included."""
+    try:
+        start, stop, step = map(Decimal, text.split(":"))
+        steps = (stop - start) / step
+        if 0 <= steps < MAX_SWEEP:
+            return [float(start + index * step) for index in range(int(steps) + 1)]
+    except (ValueError, ArithmeticError):
+        pass
+    raise RequestError("mix_alpha", f"a sweep is START:STOP:STEP, like -0.4:1.4:0.2, of at most {MAX_SWEEP} values")
+
+
+def sweep(settings: Settings, fields: Json, as_json: bool) -> int:
+    alphas = parse_sweep(fields["mix_alpha"])
+    seed = settle_seed(Request("-", seed=fields.get("seed")).seed)
+    requests = [Request(**fields | {"mix_alpha": alpha, "seed": seed}) for alpha in alphas]
+    with Engine(settings, max_concurrency=max(settings.max_concurrency, SLOTS_PER_MIX * len(alphas))) as engine:
+        streams = [engine.stream(request) for request in requests]
+        answers = {alpha: join(list(stream)) for alpha, stream in zip(alphas, streams, strict=True)}
+    if as_json:
+        for alpha, answer in answers.items():
+            print(json.dumps({"mix_alpha": alpha} | answer.to_json()))
+    else:
+        print(side_by_side(answers, shutil.get_terminal_size().columns))
+    print(f"[{len(alphas)} alphas, seed {seed}]", file=sys.stderr)
+    return 0
+
+
+def side_by_side(answers: dict[float, Chunk], width: int) -> str:
+    """Columns, in as many bands as the width needs."""
+    across = max(1, min(len(answers), (width + len(_GUTTER)) // (_MIN_COLUMN + len(_GUTTER))))
+    column = (width + len(_GUTTER)) // across - len(_GUTTER)
+    columns = [
+        [f"alpha {alpha:g}", "-" * column]
+        + [line for paragraph in answer.text.splitlines() for line in textwrap.wrap(paragraph, column) or [""]]
+        for alpha, answer in answers.items()
+    ]
+    bands = (zip_longest(*columns[start : start + across], fillvalue="") for start in range(0, len(columns), across))
+    return "\n\n".join(
+        "\n".join(_GUTTER.join(cell.ljust(column) for cell in row).rstrip() for row in band) for band in bands
+    )

@@ -1,0 +1,25 @@
+"""What the front ends' processes share as they start and end."""
+
+import logging
+import signal
+import threading
+
+# How long failures, and the red health, get to reach their callers before the process exits.
+LAST_WORDS_SECONDS = 2
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
+
+
+def show_progress() -> None:
+    """Send Spout's own few lines of log to stderr."""
+    logger = logging.getLogger("spout")
+    logger.handlers = [logging.StreamHandler()]
+    logger.setLevel(logging.INFO)
+    logger.propagate = False
+
+
+def stop_requested() -> threading.Event:
+    """From now on, SIGTERM and Ctrl-C only set this."""
+    stopping = threading.Event()
+    for number in STOP_SIGNALS:
+        signal.signal(number, lambda *_: stopping.set())
+    return stopping
