@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+import time
 from collections.abc import AsyncGenerator, Callable, Generator
 from concurrent.futures import CancelledError
 from contextlib import suppress
@@ -30,15 +31,20 @@ class Stream:
         self._wake: Callable[[], object] = lambda: None
         self._abort: Callable[[], object] = lambda: None
         self._written = 0
-        self._resting = False
+        self._quiet_until = 0.0
+        self._announcing = False
 
     def __iter__(self) -> Generator[Chunk, None, None]:
-        signal = threading.Event()
-        self.watch(signal.set)
+        signal = threading.Lock()  # It wakes a thread for a fraction of what an Event costs.
+
+        def wake() -> None:
+            with suppress(RuntimeError):  # The reader has yet to take the last wake-up.
+                signal.release()
+
+        self.watch(wake)
         with self:
             while True:
-                signal.wait()
-                signal.clear()
+                signal.acquire()
                 if chunk := self.poll():
                     yield chunk
                     if chunk.summary:
@@ -127,7 +133,12 @@ class Stream:
                 return
             self._unread.append(text)
         self._written += len(text)
-        if not self._resting:
+        if self._announcing:
+            return
+        if (wait := self._quiet_until - time.monotonic()) > 0:
+            self._announcing = True
+            asyncio.get_running_loop().call_later(wait, self._announce)
+        else:
             self._announce()
 
     def finish(self, end: Chunk | BaseException) -> bool:
@@ -144,11 +155,9 @@ class Stream:
             self._abort()
 
     def _announce(self) -> None:
-        self._resting = bool(self._interval and self._unread and self._end is None)
+        slack = min(10.0, max(1.0, self._written / _BRISK_CHARACTERS))
+        self._quiet_until, self._announcing = time.monotonic() + self._interval * slack, False
         self._wake()
-        if self._resting:
-            slack = min(10.0, max(1.0, self._written / _BRISK_CHARACTERS))
-            asyncio.get_running_loop().call_later(self._interval * slack, self._announce)
 
 
 def join(chunks: list[Chunk]) -> Chunk:
