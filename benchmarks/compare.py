@@ -12,7 +12,8 @@ import numpy as np
 from .load import Timing, ask, rate
 from .peers import Peer, Running, launch
 
-STREAMS = (1, 8, 32)
+_WAVES = {1: 5, 8: 1, 32: 1}  # A lone request is short, and so at the mercy of a moment.
+STREAMS = tuple(_WAVES)
 _WORDS = "river stone market winter garden letter window harbour forest engine doctor music bridge island paper city"
 
 
@@ -40,7 +41,7 @@ async def measure(peer: Peer, tokens: int, seed: int) -> dict[str, float]:
         for streams in STREAMS:
             waves = [
                 await asyncio.gather(*(ask(server, _prompt(words), tokens) for _ in range(streams)))
-                for _ in range(3 if streams == 1 else 1)
+                for _ in range(_WAVES[streams])
             ]
             figures[f"tokens/s, {streams} streams"] = median(rate(wave, tokens) for wave in waves)
             figures |= _latencies([timing for wave in waves for timing in wave], streams)

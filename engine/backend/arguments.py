@@ -96,8 +96,7 @@ def _cpu_arguments(settings: Settings, checkpoint: Checkpoint, hardware: Hardwar
     arguments: Json = {
         "dtype": "bfloat16" if hardware.bfloat16 else "float32",
         "enforce_eager": True,
-        # A mix recomputes its last block for every token. The kernels for bfloat16 hardware need 32.
-        "block_size": 32 if hardware.bfloat16 else 16,
+        "block_size": 32,  # The least that its kernels take. Smaller blocks let prompts share more.
         "max_num_batched_tokens": max(512, 2 * settings.max_concurrency),  # Keeps a long prefill's steps short.
         "worker_extension_cls": f"{__package__}.cpu_worker.Extension",
     }

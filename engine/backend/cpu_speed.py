@@ -5,8 +5,6 @@ from typing import Any
 
 import torch
 from vllm.model_executor.layers import utils as layer_utils
-from vllm.v1.attention.backend import MultipleOf
-from vllm.v1.attention.backends.cpu_attn import CPUAttentionBackend
 from vllm.v1.sample import sampler
 from vllm.v1.sample.ops import topk_topp_sampler
 
@@ -24,8 +22,6 @@ def install() -> None:
     topk_topp_sampler.apply_top_k_top_p = _filter_top
     sampler.Sampler.gather_logprobs = staticmethod(_gather_unsorted)
     sampler.batched_count_greater_than = _count_greater
-    # Its attention has a kernel for blocks of 16 that it doesn't offer, and a mix recomputes a block for each token.
-    CPUAttentionBackend.get_supported_kernel_block_sizes = staticmethod(lambda *_, **__: [MultipleOf(16)])
 
 
 def keep_buffers() -> None:

@@ -13,7 +13,7 @@ from vllm.v1.worker.cpu_model_runner import CPUModelRunner
 from vllm.v1.worker.cpu_worker import CPUWorker
 
 from ..weights.cpu_kernels import Int4Kernel, Int8Config
-from . import cpu_eager, cpu_speed
+from . import cpu_eager, cpu_speed, cpu_tails
 
 _compile_or_warm_up = CPUWorker.compile_or_warm_up_model
 _sample_tokens = CPUModelRunner.sample_tokens
@@ -64,3 +64,4 @@ register_quantization_config(Int8Config.get_name())(Int8Config)
 CPUWorker.compile_or_warm_up_model = _warm_up
 CPUModelRunner.sample_tokens = _sample_sparing_seeds
 cpu_speed.install()
+cpu_tails.install()

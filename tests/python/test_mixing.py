@@ -5,6 +5,7 @@ import torch
 from prometheus_client import REGISTRY
 
 from engine import Request, RequestError
+from engine.settings import installed_device
 from engine.stream import join
 from tests.support.models import CHAT, assert_greedy, decode, generate, mix_reference, prompt_ids
 
@@ -19,8 +20,8 @@ def reference(alpha):
     return decode(mix_reference(prompt_ids(SHORT), prompt_ids(LONG), alpha, 10))
 
 
-def preemptions():
-    families = (family for family in REGISTRY.collect() if family.name == "vllm:num_preemptions")
+def counter(name):
+    families = (family for family in REGISTRY.collect() if family.name == f"vllm:{name}")
     return sum(sample.value for family in families for sample in family.samples if sample.name.endswith("_total"))
 
 
@@ -34,14 +35,27 @@ def test_greedy_mixing_equals_the_reference(engine, alpha):
 
 @pytest.mark.small_model
 def test_mixing_is_exact_under_load_and_preemption(engine):
-    before = preemptions()
+    before = counter("num_preemptions")
     mixes = [engine.stream(Request(**MIXED, mix_alpha=alpha)) for alpha in ALPHAS]
     crowd = [engine.stream(Request(f"{n}. Count.", min_tokens=70, max_new_tokens=70)) for n in range(10)]
     plain = engine.stream(Request(**CHAT))
     assert [join(list(stream)).text for stream in mixes] == [reference(alpha) for alpha in ALPHAS]
     assert_greedy(join(list(plain)).text, CHAT)
     assert all(join(list(stream)).summary.completion_tokens == 70 for stream in crowd)
-    assert preemptions() > before
+    assert counter("num_preemptions") > before
+
+
+@pytest.mark.small_model
+@pytest.mark.skipif(installed_device() != "cpu", reason="only the CPU reuses partly filled blocks")
+def test_each_step_computes_one_token_of_each_prompt_and_stays_exact(engine):
+    def computed():
+        return counter("prefix_cache_queries") - counter("prefix_cache_hits")
+
+    first, second = {"prompt": "Tell a long story."}, {"prompt": "Write an essay on the history of the sea."}
+    before, tokens = computed(), 40  # Enough to fill a block and begin the next.
+    answer = engine.generate(Request(**first, mix_prompt=second["prompt"], temperature=0, max_tokens=tokens))
+    assert answer.text == decode(mix_reference(prompt_ids(first), prompt_ids(second), 0.5, tokens))
+    assert 2 * tokens <= computed() - before <= answer.summary.prompt_tokens + len(prompt_ids(second)) + 2 * tokens
 
 
 @pytest.mark.small_model
