@@ -40,7 +40,9 @@ class Vocabulary:
             if token in added and added[token].special:
                 self.special[token] = piece.encode()
             elif "ByteLevel" in steps:
-                self.pieces[token] = piece.encode() if token in added else piece.translate(alphabet).encode("latin-1")
+                spelt = piece.translate(alphabet)
+                as_it_stands = token in added or max(spelt, default="") > "\xff"
+                self.pieces[token] = piece.encode() if as_it_stands else spelt.encode("latin-1")
             elif byte := _BYTE_PIECE.fullmatch(piece):
                 self.pieces[token] = bytes.fromhex(byte[1])
             else:

@@ -44,7 +44,8 @@ def serve_cog(flags: Json, host: str, port: int) -> int:
     for name in ("model", "template", "cache_dir"):
         if (value := getattr(settings, name)) and (name == "cache_dir" or Path(value).exists()):
             flags[name] = Path(value).expanduser().absolute()
-    environment = {"COG_LOG_LEVEL": "info" if settings.verbose else "error", "LOG_FORMAT": "console", **os.environ}
+    environment = {"COG_LOG_LEVEL": "info" if settings.verbose else "error", "LOG_FORMAT": "console"}
+    environment |= ({} if sys.stderr.isatty() else {"NO_COLOR": "1"}) | os.environ
     environment |= {f"SPOUT_{name.upper()}": str(value) for name, value in flags.items()}
     environment |= {
         "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ.get('PATH', '')}",  # Its worker is `python`.
