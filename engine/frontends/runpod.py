@@ -15,7 +15,7 @@ from contextlib import aclosing
 from typing import TYPE_CHECKING, Any
 
 from ..core import Engine
-from ..request import EngineError, Json, SpoutError
+from ..request import EngineError, Json, SetupError, SpoutError
 from .lifecycle import LAST_WORDS_SECONDS, STOP_SIGNALS
 from .runpod_jobs import simple_request, worker_vllm_call, worker_vllm_settings
 
@@ -30,6 +30,7 @@ INTERVAL = 0.1
 MAX_RESULT_BYTES = 19 * 10**6
 # How long a job that the SDK has taken may need to reach the engine.
 _HANDOVER_SECONDS = 1
+_JOB_SOURCES = {"RUNPOD_WEBHOOK_GET_JOB", "RUNPOD_REALTIME_PORT"}
 _SDK_DEFAULTS = {
     "RUNPOD_LOG_LEVEL": "INFO",  # Its default prints every answer.
     # These would run once the engine has proved the machine and taken its memory, and one calls out to the internet.
@@ -92,12 +93,17 @@ def work(flags: Json, stream: bool, sdk_arguments: list[str]) -> int:
     for name, value in _SDK_DEFAULTS.items():
         os.environ.setdefault(name, value)
     settings = worker_vllm_settings(flags)
+    if not (sdk_arguments or os.environ.keys() & _JOB_SOURCES or os.path.exists("test_input.json")):
+        raise SetupError(
+            """There is no RunPod queue here. To try one job: --test_input '{"input": {"prompt": "Hi"}}'"""
+        )
     with Engine(settings) as engine:
         import runpod
         from runpod.serverless.modules.worker_state import JobsProgress
 
         # The SDK would wait for ever for jobs that a killed worker left on its list. This can go once it doesn't.
-        JobsProgress().clear()
+        if stale := JobsProgress():
+            stale.clear()
         handler: Callable[[Json], Any] = simple_handler(engine)
         if stream:
             from .openai.api import OpenAI

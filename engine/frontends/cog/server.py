@@ -45,6 +45,7 @@ def serve_cog(flags: Json, host: str, port: int) -> int:
         if (value := getattr(settings, name)) and (name == "cache_dir" or Path(value).exists()):
             flags[name] = Path(value).expanduser().absolute()
     environment = {"COG_LOG_LEVEL": "info" if settings.verbose else "error", "LOG_FORMAT": "console"}
+    environment["PYTHONWARNINGS"] = "ignore::DeprecationWarning"  # Cog would rather we didn't use BasePredictor.
     environment |= ({} if sys.stderr.isatty() else {"NO_COLOR": "1"}) | os.environ
     environment |= {f"SPOUT_{name.upper()}": str(value) for name, value in flags.items()}
     environment |= {
