@@ -56,6 +56,7 @@ def test_batch_keeps_order_and_goes_on_after_bad_lines(engine):
     lines = ['{"prompt": "A", "max_tokens": 6, "id": "x"}', "", "{oops", "[]", '{"prompt": "B"}', '{"top_p": 0}']
     found = list(records(engine, io.StringIO("\n".join(lines)), {"max_new_tokens": "2", "min_tokens": "2"}))
     assert [(record["line"], "error" in record) for record in found] == [(1, 0), (3, 1), (4, 1), (5, 0), (6, 1)]
+    assert "one whole JSON object" in found[2]["error"]
     assert (found[0]["id"], found[3]["completion_tokens"]) == ("x", 2)
 
 

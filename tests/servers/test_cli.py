@@ -97,6 +97,7 @@ def test_chat_remembers_edits_lines_and_survives_ctrl_c():
         (["run", "Hi", "--mix-prompt", "Ho", "--mix-alpha", "0:1:0"], "START:STOP:STEP"),
         (["run", "--batch", "missing.jsonl"], "missing.jsonl"),
         (["run", "Hi", "--engine-args", "{"], "SPOUT_ENGINE_ARGS"),
+        (["run", "--batch", os.devnull], "is empty"),
         (["runpod"], "--test_input"),
         (["run", "Hi", "--model", "./nowhere"], "no folder ./nowhere"),
     ],

@@ -33,6 +33,8 @@ def run_batch(settings: Settings, defaults: Json, name: str) -> int:
         if file.seekable():
             start = file.tell()
             total = sum(1 for _ in _lines(file))
+            if not total:
+                raise RequestError("batch", f"{name} is empty")
             file.seek(start)
         failed = 0
         with Engine(settings) as engine, tqdm(total=total, unit=" requests") as progress:
@@ -77,10 +79,10 @@ def _parse(line: str) -> Json:
     check_body_size(line, "line")
     check_utf8(line, "line")
     # Files that were joined together have a byte-order mark where each began.
-    fields = parse_json(line.strip().removeprefix("\ufeff"), "line")
-    if not isinstance(fields, dict):
-        raise RequestError("line", 'should be one JSON object, like {"prompt": "Hello"}')
-    return fields
+    line = line.strip().removeprefix("\ufeff").lstrip()
+    if not (line.startswith("{") and len(line) > 1):
+        raise RequestError("line", 'should be one whole JSON object, like {"prompt": "Hello"}')
+    return dict(parse_json(line, "line"))
 
 
 def _complete(record: Json, stream: Stream | None) -> Json:

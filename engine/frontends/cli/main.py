@@ -124,6 +124,7 @@ def main() -> None:
     if foreign or (rest and arguments.command != "runpod"):
         parser.error(f"unrecognized arguments: {' '.join(foreign or rest)}")
     show_progress()
+    sys.stdout.reconfigure(encoding="utf-8")  # type: ignore[union-attr]  # An answer can hold any character.
     try:
         sys.exit(_dispatch(arguments, rest))
     except SpoutError as error:
