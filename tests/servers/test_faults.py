@@ -40,6 +40,8 @@ def generating(platform, *requests, **settings):
     starting = worker(**settings) if platform == "runpod" else Server(platform, "--port", "0", **settings)
     with ThreadPoolExecutor() as pool, starting as server:
         errors = [pool.submit(ask, server, platform, fields) for fields in requests]
+        if platform == "runpod":  # Near its limit, the SDK waits a second before it takes the next job.
+            wait_for(lambda: server.log.count("| Started.") == len(requests))
         core = server.core
         wait_for(lambda: core.cpu_percent(0.5) > 50)
         yield server, errors
