@@ -10,9 +10,9 @@ from pathlib import Path
 from engine import Settings, SpoutError
 
 from . import ceiling, limits, report
-from .compare import measure
+from .compare import Runs, back_and_forth, measure, measure_paired
 from .dummy import write_dummy_model
-from .peers import BUILT_IN, built_in_peer, outside_peer
+from .peers import BUILT_IN, Peer, built_in_peer, outside_peer
 
 
 def main() -> None:
@@ -30,6 +30,7 @@ def main() -> None:
     )
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--once", nargs="*", default=[], metavar="NAME", help="slow peers, for the first round only")
+    parser.add_argument("--paired", action="store_true", help="keep all peers up, and alternate wave by wave")
     parser.add_argument("--tokens", type=int, default=64, help="output tokens a request")
     parser.add_argument("--ceiling", action="store_true", help="measure the front ends on a scripted token source")
     parser.add_argument("--limits", action="store_true", help="measure what large input costs")
@@ -49,16 +50,23 @@ def main() -> None:
         if options.awq:
             peers.append(built_in_peer("cog", Settings(model=options.awq), "cog-awq"))
         peers += [outside_peer(text) for text in options.peer]
-        runs: report.Runs = {peer.name: [] for peer in peers}
-        for number in range(options.rounds):
-            # Back and forth, so that a drift in the machine's speed favours nobody.
-            for peer in peers[:: -1 if number % 2 else 1]:
-                if number and peer.name in options.once:
-                    continue
-                print(f"Round {number + 1}: {peer.name}", file=sys.stderr)
-                runs[peer.name].append(asyncio.run(measure(peer, options.tokens, number)))
-                (options.out / "results.json").write_text(json.dumps({"runs": runs}))  # Survives a later failure.
+        if options.paired:
+            runs = asyncio.run(measure_paired(peers, options.tokens, options.rounds))
+        else:
+            runs = _one_at_a_time(peers, options)
     print(report.write(runs, settings.model_name, options.out))
+
+
+def _one_at_a_time(peers: list[Peer], options: argparse.Namespace) -> Runs:
+    runs: Runs = {peer.name: [] for peer in peers}
+    for number in range(options.rounds):
+        for peer in back_and_forth(peers, number):
+            if number and peer.name in options.once:
+                continue
+            print(f"Round {number + 1}: {peer.name}", file=sys.stderr)
+            runs[peer.name].append(asyncio.run(measure(peer, options.tokens, number)))
+            (options.out / "results.json").write_text(json.dumps({"runs": runs}))  # Survives a later failure.
+    return runs
 
 
 try:

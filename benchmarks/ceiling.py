@@ -9,9 +9,10 @@ from pathlib import Path
 
 from aiohttp import web
 
+from .compare import Runs
 from .load import ask, rate, spout_fields
 from .peers import Peer, Running, launch
-from .report import Runs, table
+from .report import table
 
 VARIABLES = {"SPOUT_MODEL": "HuggingFaceTB/SmolLM2-135M-Instruct"}  # For its tokenizer.
 # The script keeps beginning these, and never finishes one.

@@ -1,16 +1,21 @@
-"""One round for one peer: start it, load it, stop it."""
+"""The load that the peers get, and the figures taken from it."""
 
 import asyncio
 import random
 import re
 import time
-from itertools import pairwise
+from contextlib import AsyncExitStack
+from itertools import pairwise, product
 from statistics import median
+from typing import TypeVar
 
 import numpy as np
 
 from .load import Timing, ask, rate
 from .peers import Peer, Running, launch
+
+T = TypeVar("T")
+Runs = dict[str, list[dict[str, float]]]  # For each peer, the figures of each round.
 
 _WAVES = {1: 5, 8: 1, 32: 1}  # A lone request is short, and so at the mercy of a moment.
 STREAMS = tuple(_WAVES)
@@ -32,25 +37,57 @@ def _latencies(timings: list[Timing], streams: int) -> dict[str, float]:
     }
 
 
+def back_and_forth(items: list[T], turn: int) -> list[T]:
+    """The order of a turn, such that a drift in the machine's speed favours nobody."""
+    return items[:: -1 if turn % 2 else 1]
+
+
 async def measure(peer: Peer, tokens: int, seed: int) -> dict[str, float]:
+    """One round for one peer: start it, load it, stop it."""
     words = random.Random(seed)
     async with launch(peer) as server:
         figures = await _start_up(server, words)
-        await asyncio.gather(*(ask(server, _prompt(words), 4) for _ in range(8)))  # A warm-up.
+        await _warm_up(server, words)
         memory = []
         for streams in STREAMS:
-            waves = [
-                await asyncio.gather(*(ask(server, _prompt(words), tokens) for _ in range(streams)))
-                for _ in range(_WAVES[streams])
-            ]
-            figures[f"tokens/s, {streams} streams"] = median(rate(wave, tokens) for wave in waves)
-            figures |= _latencies([timing for wave in waves for timing in wave], streams)
+            figures |= (await _load([server], words, streams, tokens))[peer.name]
             memory.append(server.memory())
         if server.process:
             figures["peak memory GB"] = max(memory)
         if peer.name == "cog":
             figures |= await _features(server, words, tokens)
     return figures
+
+
+async def measure_paired(peers: list[Peer], tokens: int, rounds: int) -> Runs:
+    """All peers stay up and take turns with each wave, so that even small differences show through a drift."""
+    words = random.Random(0)
+    runs: Runs = {peer.name: [{} for _ in range(rounds)] for peer in peers}
+    async with AsyncExitStack() as running:
+        servers = [await running.enter_async_context(launch(peer)) for peer in peers]
+        for server in servers:
+            await _warm_up(server, words)
+        for number, streams in product(range(rounds), STREAMS):
+            for name, figures in (await _load(back_and_forth(servers, number), words, streams, tokens)).items():
+                runs[name][number] |= figures
+    return runs
+
+
+async def _warm_up(server: Running, words: random.Random) -> None:
+    await asyncio.gather(*(ask(server, _prompt(words), 4) for _ in range(8)))
+
+
+async def _load(servers: list[Running], words: random.Random, streams: int, tokens: int) -> dict[str, dict[str, float]]:
+    waves: dict[str, list[list[Timing]]] = {server.peer.name: [] for server in servers}
+    for turn in range(_WAVES[streams]):
+        prompts = [_prompt(words) for _ in range(streams)]
+        for server in back_and_forth(servers, turn):
+            waves[server.peer.name].append(await asyncio.gather(*(ask(server, prompt, tokens) for prompt in prompts)))
+    return {
+        name: {f"tokens/s, {streams} streams": median(rate(wave, tokens) for wave in own)}
+        | _latencies([timing for wave in own for timing in wave], streams)
+        for name, own in waves.items()
+    }
 
 
 async def _start_up(server: Running, words: random.Random) -> dict[str, float]:

@@ -6,9 +6,8 @@ import platform
 from pathlib import Path
 from statistics import median
 
-from .compare import STREAMS
+from .compare import STREAMS, Runs
 
-Runs = dict[str, list[dict[str, float]]]
 _COMPARED = ("tokens/s, 1 streams", "tokens/s, 32 streams", "launch to first token s", "peak memory GB")
 
 
