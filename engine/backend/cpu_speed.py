@@ -5,7 +5,8 @@ from typing import Any
 
 import torch
 from vllm.model_executor.layers import utils as layer_utils
-from vllm.v1.sample import sampler
+from vllm.model_executor.layers.quantization import auto_awq
+from vllm.v1.sample import rejection_sampler, sampler
 from vllm.v1.sample.ops import topk_topp_sampler
 
 from ..weights.cpu_kernels import pack_as_half
@@ -13,13 +14,15 @@ from ..weights.cpu_kernels import pack_as_half
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 _dispatch_dense = layer_utils.dispatch_cpu_unquantized_gemm
+_repack_by_unpacking = auto_awq._convert_awq_to_standard_format
 _filter_by_sorting = topk_topp_sampler.apply_top_k_top_p
 _gather_logprobs = sampler.Sampler.gather_logprobs
 
 
 def install() -> None:
     layer_utils.dispatch_cpu_unquantized_gemm = _dispatch_half
-    topk_topp_sampler.apply_top_k_top_p = _filter_top
+    auto_awq._convert_awq_to_standard_format = _repack_awq
+    topk_topp_sampler.apply_top_k_top_p = rejection_sampler.apply_top_k_top_p = _filter_top
     sampler.Sampler.gather_logprobs = staticmethod(_gather_unsorted)
     sampler.batched_count_greater_than = _count_greater
 
@@ -37,6 +40,24 @@ def _dispatch_half(layer: Any, remove_weight: bool) -> None:
         _dispatch_dense(layer, remove_weight)
     elif remove_weight:
         layer.weight = torch.nn.Parameter(torch.empty(0), requires_grad=False)
+
+
+def _repack_awq(layer: Any, weights: str, zeros: str | None, bits: int) -> None:
+    """vLLM unpacks every 4-bit weight to 32 bits, which takes minutes for a 7B model. Here it gets eight rows only."""
+    words = getattr(layer, weights).data
+    if bits != 4:
+        _repack_by_unpacking(layer, weights, zeros, bits)
+        return
+    getattr(layer, weights).data = words[:8]
+    _repack_by_unpacking(layer, weights, zeros, bits)
+    # The words of eight inputs are a square of 8 by 8 weights. Swapping ever smaller corners transposes it.
+    for rows, mask in ((4, 0x0000FFFF), (2, 0x00FF00FF), (1, 0x0F0F0F0F)):
+        upper, lower = words.unflatten(0, (-1, 2, rows)).unbind(1)
+        difference = (upper >> 4 * rows).bitwise_xor_(lower).bitwise_and_(mask)
+        lower ^= difference
+        upper ^= difference.bitwise_left_shift_(4 * rows)
+    squares = words.unflatten(0, (-1, 8))
+    getattr(layer, weights).data = squares[:, auto_awq._REVERSE_AWQ_PACK_ORDER].transpose(1, 2).flatten(1)
 
 
 def _filter_top(logits: torch.Tensor, k: torch.Tensor | None, p: torch.Tensor | None) -> torch.Tensor:
