@@ -9,6 +9,7 @@ from vllm.model_executor.layers.quantization import register_quantization_config
 from vllm.model_executor.layers.quantization.auto_awq import AutoAWQConfig
 from vllm.model_executor.layers.quantization.auto_gptq import AutoGPTQConfig
 from vllm.platforms import PlatformEnum
+from vllm.v1.sample import rejection_sampler
 from vllm.v1.worker.cpu_model_runner import CPUModelRunner
 from vllm.v1.worker.cpu_worker import CPUWorker
 
@@ -48,6 +49,17 @@ def _sample_sparing_seeds(runner: Any, *arguments: Any) -> Any:
         generators.update(aside)
 
 
+def _for_each_draft(
+    values: torch.Tensor, ends: torch.Tensor, _total: int, replace_from: int = 0, replace_to: int = 0
+) -> torch.Tensor:
+    """Repeat each request's temperature, top-k or top-p for the tokens that speculation has drafted for it.
+
+    vLLM fills a copy of its result and returns unset memory, so sampling dies. This can go when it doesn't.
+    """
+    counts = ends.diff(prepend=ends.new_zeros(1))
+    return values.masked_fill(values == replace_from, replace_to).repeat_interleave(counts)
+
+
 # vLLM calls `vars` on every global of every module, and llvmlite answers that with a function, which ends the start.
 # This can go once either is more careful.
 ffi.lib._fntab["__dict__"] = {}
@@ -63,5 +75,6 @@ register_quantization_config(Int8Config.get_name())(Int8Config)
 
 CPUWorker.compile_or_warm_up_model = _warm_up
 CPUModelRunner.sample_tokens = _sample_sparing_seeds
+rejection_sampler.expand_batch_to_tokens = _for_each_draft
 cpu_speed.install()
 cpu_tails.install()

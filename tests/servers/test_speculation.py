@@ -1,0 +1,36 @@
+"""N-gram speculation, set up as docs/performance.md shows."""
+
+import re
+
+import pytest
+
+from tests.support.models import CHAT, HEAL, MIX, RAW, ROOT, assert_greedy
+from tests.support.processes import Server, together
+
+(ARGUMENTS,) = re.findall(r"SPOUT_ENGINE_ARGS='(.*speculative.*)'", (ROOT / "docs/performance.md").read_text())
+VERSE = "The keeper climbed the stairs, cleaned the great lens, and lit the lamp at dusk.\n"
+# Its first guesses are wrong, and the later ones right.
+COPY = RAW | {"prompt": f"{VERSE * 3}The keeper fed the cat.\nThe keeper", "temperature": 0, "max_new_tokens": 32}
+# These go through the sampler, and can only choose the likeliest token.
+NARROW = [COPY | {"temperature": 1.5, "top_k": 1}, COPY | {"temperature": 0.7, "top_k": 0, "top_p": 0.001}]
+SAMPLED = COPY | {"temperature": 1.5, "min_tokens": 32, "seed": 7}
+
+
+@pytest.mark.small_model
+def test_speculation_changes_no_greedy_text_and_samples_soundly():
+    with Server("serve", "--port", "0", engine_args=ARGUMENTS) as server:
+
+        def answer(fields):
+            return server.http.post("/generate/", json=fields).json()["response"]
+
+        assert_greedy(answer(COPY), COPY)
+        accepted = re.search(r"spec_decode_num_accepted_tokens_total\S* (\d+)", server.http.get("/metrics").text)
+        assert int(accepted[1]) > 10
+
+        *copies, mixed, healed, sampled = together(answer, [COPY, *NARROW, MIX, HEAL, SAMPLED])
+        for text in copies:
+            assert_greedy(text, COPY)
+        assert_greedy(mixed, CHAT)
+        assert healed == answer(HEAL)
+        assert sampled == answer(SAMPLED) != copies[0]
+        assert server.http.post("/generate/", json=COPY | {"min_p": 0.1}).json()["error"]["param"] == "min_p"
