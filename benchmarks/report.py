@@ -51,7 +51,7 @@ def write(runs: Runs, model: str, folder: Path) -> str:
         figures["32 streams ÷ 1"] = figures["tokens/s, 32 streams"] / figures["tokens/s, 1 streams"]
     about = {"model": model, "machine": platform.machine(), "cores": len(os.sched_getaffinity(0))}
     (folder / "results.json").write_text(json.dumps(about | {"runs": runs, "ratios": ratios(runs)}, indent=1))
-    text = f"{table(runs)}\n\n{table(ratios(runs))}\n"
+    text = "\n".join(f"{table(figures)}\n" for figures in (runs, ratios(runs)) if figures)
     (folder / "results.md").write_text(text)
     _plot(runs, model, folder / "throughput.png")
     return text

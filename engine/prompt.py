@@ -55,7 +55,7 @@ class Prompter:
     def prepare(self, request: Request, context: int) -> Prompt:
         """Tokenise a request, leaving room in `context` for at least one more token."""
         field = "messages" if request.messages else "prompt"
-        if len(request.system_prompt or "") > request.characters / 2:
+        if request.system_prompt and len(request.system_prompt) > request.characters / 2:
             field = "system_prompt"
         history = request.messages or []
         cuts = [0]

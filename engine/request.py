@@ -108,6 +108,13 @@ def field_error(error: ValidationError, *within: str, spelling: Mapping[str, str
     return RequestError(field[:200], problem.removeprefix("Value error, ").removeprefix("Input "))
 
 
+def pop_stream(body: Json) -> bool:
+    """Take out `stream`, which is the route's business and no field of a `Request`."""
+    if not isinstance(streamed := body.pop("stream", None), bool | None):
+        raise RequestError("stream", "should be true or false")
+    return bool(streamed)
+
+
 def settle_seed(seed: int | None) -> int:
     return secrets.randbelow(2**31) if seed is None or seed < 0 else seed
 

@@ -146,6 +146,7 @@ class Backend:
         on_failure(await self._wait_for_trouble(stall_timeout))
 
     async def _wait_for_trouble(self, stall_timeout: float) -> str:
+        # vLLM's `check_health` can replace this once it fails for a stalled core.
         # The core answers calls between its steps, so a full queue or a long, chunked prefill still answers.
         while not self.llm.errored:
             call = asyncio.ensure_future(self.llm.is_paused())

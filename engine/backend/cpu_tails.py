@@ -24,10 +24,11 @@ def install() -> None:
 
 def _blocks_of_a_row(manager: Any, request: Any) -> Any:
     """The keeper of this request's blocks, if it asks for a whole row and the cache is of the plain kind."""
+    if not request.sampling_params or request.sampling_params.logprobs != -1:
+        return None
     keeper, *others = manager.coordinator.single_type_managers or [None]
     plain = type(keeper) is FullAttentionManager and not others and not manager.enable_kv_cache_events
-    wanted = request.sampling_params and request.sampling_params.logprobs == -1
-    return keeper if plain and wanted and manager.prefix_cache_lookup_enabled(request) else None
+    return keeper if plain and manager.prefix_cache_lookup_enabled(request) else None
 
 
 def _name(tokens: list[int]) -> bytes:

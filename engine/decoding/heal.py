@@ -32,7 +32,7 @@ def reopen(task: Task, vocabulary: Vocabulary, controls: frozenset[int]) -> tupl
 
 
 async def heal(backend: Backend, task: Task, wound: Wound) -> AsyncGenerator[list[int], None]:
-    # vLLM's `allowed_token_ids` would be simpler, but its GPU runner crashes past 1,024 of them.
+    # vLLM's `allowed_token_ids` can replace the whole row once its GPU runner takes more than 1,024 of them.
     (row,) = await backend.rows(task.sequences)
     token = Sampler(task).sample(row, wound.candidates)
     yield [token]

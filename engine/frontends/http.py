@@ -23,6 +23,7 @@ from ..request import (
     check_body_size,
     check_size,
     parse_json,
+    pop_stream,
     with_defaults,
 )
 from ..stream import ajoin
@@ -110,9 +111,7 @@ async def _read(request: fastapi.Request) -> bytes:
 
 def generate_request(body: Json) -> tuple[Request, bool]:
     """The request in a body of /generate/, and whether it is to stream."""
-    history, streamed = body.pop("history", None), body.pop("stream", None)
-    if not isinstance(streamed, bool | None):
-        raise RequestError("stream", "should be true or false")
+    history, streamed = body.pop("history", None), pop_stream(body)
     if history not in (None, []):
         check_size({"history": history})
         if not isinstance(history, list) or not all(
@@ -124,7 +123,7 @@ def generate_request(body: Json) -> tuple[Request, bool]:
             raise RequestError("history", "needs a prompt, and can't be combined with messages")
         roles = ("user", "assistant")
         body["messages"] = [{"role": roles[side], "content": pair[side]} for pair in history for side in (0, 1)]
-    return with_defaults(body, {"max_new_tokens": GENERATE_MAX_NEW_TOKENS}), bool(streamed)
+    return with_defaults(body, {"max_new_tokens": GENERATE_MAX_NEW_TOKENS}), streamed
 
 
 def _documented(schema: Json, example: Json) -> Json:

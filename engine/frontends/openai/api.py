@@ -30,6 +30,7 @@ from ...request import (
     SpoutError,
     check_size,
     field_error,
+    pop_stream,
     with_defaults,
 )
 from ...stream import ajoin
@@ -162,8 +163,7 @@ class OpenAI:
         fields = {name: value for name, value in body.items() if name not in ("model", "stream_options", "user")}
         if (body.get("model") or self._served_name) != self._served_name:
             raise RequestError("model", f"should be {self._served_name}")
-        if not isinstance(streamed := fields.pop("stream", False), bool):
-            raise RequestError("stream", "should be true or false")
+        streamed = pop_stream(fields)
         if fields.get("n") == 1:
             del fields["n"]
         # The route's defaults hold, whichever way a request goes.
