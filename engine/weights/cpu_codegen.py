@@ -71,7 +71,7 @@ class _Writer(ir.IRBuilder):
         thread = self.zext(self.invoke("omp_get_thread_num", _INT32), _INT)
         threads = self.zext(self.invoke("omp_get_num_threads", _INT32), _INT)
         panels = self.udiv(self.job["outputs"], _INT(LANES))
-        first, last = (self.udiv(self.mul(panels, n), threads) for n in (thread, self.add(thread, _INT(1))))
+        first, last = self.share(panels, thread, threads)
         with self.loop(_INT(0), self.job["rows"], _BLOCK) as start, self.loop(first, last) as panel:
             self.panel(panel, start, self.least(self.job["rows"], self.add(start, _INT(_BLOCK))))
         self.ret_void()
@@ -90,16 +90,20 @@ class _Writer(ir.IRBuilder):
                 self.tiles(panel, start, end, self.buffered)
 
     def tiles(self, panel: Value, start: Value, end: Value, source: Callable[[Value], Weights]) -> None:
-        with self.loop(start, end, _TILE) as row:
-            count = self.least(self.sub(end, row), _INT(_TILE))
+        """Tiles of even size, as one of few rows would leave the multipliers idle."""
+        rows = self.sub(end, start)
+        count = self.udiv(self.add(rows, _INT(_TILE - 1)), _INT(_TILE))
+        with self.loop(_INT(0), count) as number:
+            first, last = self.share(rows, number, count)
             for size in range(1, _TILE + 1):
-                with self.if_then(self.icmp_signed("==", count, _INT(size))):
-                    self.tile(panel, [self.add(row, _INT(offset)) for offset in range(size)], source)
+                with self.if_then(self.icmp_signed("==", self.sub(last, first), _INT(size))):
+                    weights = self.prefetching(source(panel), panel, number, count)
+                    self.tile(panel, [self.add(self.add(start, first), _INT(row)) for row in range(size)], weights)
 
-    def tile(self, panel: Value, rows: list[Value], source: Callable[[Value], Weights]) -> None:
+    def tile(self, panel: Value, rows: list[Value], source: Weights) -> None:
         xs = [self.at(self.job["x"], ir.FloatType(), self.mul(row, self.job["inputs"])) for row in rows]
         sums = [self.variable(_FLOATS(None)) for _ in rows]
-        for position, weights in source(panel):
+        for position, weights in source:
             starts = [self.at(x, ir.FloatType(), position) for x in xs]
             for index, make in enumerate(weights):
                 weight = make()
@@ -129,14 +133,12 @@ class _Writer(ir.IRBuilder):
                 )
 
             with self.loop(start, self.add(start, group), STEP) as position:
-                self.prefetch_next(panel, position)
                 values = self.values(panel, position)
                 yield position, [partial(weight, values, index) for index in range(STEP)]
 
     def buffered(self, panel: Value) -> Weights:
         """As `decoded`, from the buffer."""
         with self.loop(_INT(0), self.job["inputs"], STEP) as position:
-            self.prefetch_next(panel, position)
             start = self.at(self.buffer, _FLOATS, position)
             yield position, [partial(self.read, start, _FLOATS, _INT(index)) for index in range(STEP)]
 
@@ -144,12 +146,20 @@ class _Writer(ir.IRBuilder):
         one_input = ir.ArrayType(ir.IntType(8), LANES * self.bits // 8)
         return self.at(self.job["values"], one_input, self.add(self.mul(panel, self.job["inputs"]), position))
 
-    def prefetch_next(self, panel: Value, position: Value) -> None:
-        """Have the next panel come in from memory while this one is in use."""
-        values = self.values(self.add(panel, _INT(1)), position)
-        for line in range(0, STEP * LANES * self.bits // 8, _LINE_BYTES):
-            address = self.at(values, ir.IntType(8), _INT(line))
-            self.invoke("llvm.prefetch.p0", ir.VoidType(), address, *map(_INT32, _READ_DATA_SOON))
+    def prefetching(self, source: Weights, panel: Value, tile: Value, tiles: Value) -> Weights:
+        """Have each tile fetch its share of the next panel, so that memory works for as long as the multipliers do."""
+        pace = self.udiv(self.add(_INT(LANES * self.bits // 8 - 1), tiles), tiles)  # Bytes for each input.
+        first, _ = self.share(self.job["inputs"], tile, tiles)
+        start = self.values(self.add(panel, _INT(1)), first)
+        for position, weights in source:
+            for index in range(0, STEP, 8 * _LINE_BYTES // (LANES * self.bits)):
+                address = self.at(start, ir.IntType(8), self.mul(self.add(position, _INT(index)), pace))
+                self.invoke("llvm.prefetch.p0", ir.VoidType(), address, *map(_INT32, _READ_DATA_SOON))
+            yield position, weights
+
+    def share(self, total: Value, number: Value, count: Value) -> list[Value]:
+        """Where one of `count` even parts of `total` begins and ends."""
+        return [self.udiv(self.mul(total, part), count) for part in (number, self.add(number, _INT(1)))]
 
     @contextmanager
     def loop(self, start: Value, stop: Value, step: Value | int = 1) -> Iterator[Value]:
