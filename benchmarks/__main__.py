@@ -37,7 +37,7 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default=Path("bench-results"))
     options = parser.parse_args()
     if options.limits:
-        asyncio.run(limits.main(Settings(model=options.model).model_name))
+        asyncio.run(limits.main(Settings(model=options.model).model_name, options.rounds))
         return
     options.out.mkdir(parents=True, exist_ok=True)
     if options.ceiling:

@@ -46,13 +46,13 @@ async def _refuse(server: Running, body: str) -> dict[str, float]:
     return {"status": response.status, "seconds": seconds, "extra MB": (highest - before) / 1e6}
 
 
-async def main(model: str) -> None:
+async def main(model: str, rounds: int) -> None:
     """Those below the limits are tokenised whole, and then refused as too long for the context."""
     command = [sys.executable, "-m", "engine", "serve", "--port", "{port}", "--model", model]
     async with launch(Peer("http", "http", command)) as server:
         assert server.process
         cap = server.process.memory_info().data + MEMORY_CAP
         server.process.rlimit(resource.RLIMIT_DATA, (cap, cap))
-        results = {name: await _refuse(server, body) for name, body in _bodies().items()}
+        results = [{name: await _refuse(server, body) for name, body in _bodies().items()} for _ in range(rounds)]
     columns = ("status", "seconds", "extra MB")
-    print(table({column: [{name: figures[column] for name, figures in results.items()}] for column in columns}))
+    print(table({column: [{name: cases[name][column] for name in cases} for cases in results] for column in columns}))

@@ -25,7 +25,8 @@ from engine.request import Json
 from engine.settings import installed_device
 from engine.weights.fetch import prepare
 
-BUILT_IN = ("cog", "http", "vllm-same", "vllm-tuned", "vllm-default")
+BUILT_IN = ("cog", "cog-ngram", "http", "vllm-same", "vllm-tuned", "vllm-default")
+_NGRAM = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 2, "prompt_lookup_max": 4}
 Protocol = Literal["cog", "http", "openai"]
 
 
@@ -49,6 +50,9 @@ def _flags(arguments: Json) -> list[str]:
 
 
 def built_in_peer(kind: str, settings: Settings, name: str = "") -> Peer:
+    if kind == "cog-ngram":
+        engine_args = settings.engine_args | {"speculative_config": _NGRAM}
+        return built_in_peer("cog", settings.model_copy(update={"engine_args": engine_args}), kind)
     device = installed_device()
     checkpoint = prepare(settings, device)
     if kind in ("cog", "http"):

@@ -1,0 +1,31 @@
+import json
+import subprocess
+import sys
+
+import pytest
+
+from benchmarks import report
+from tests.support.models import SMALL
+from tests.support.processes import environment
+
+ONE = "tokens/s, 1 streams"
+
+
+def test_ratios_are_taken_within_a_round():
+    """The medians are equal, though one peer is ahead in two rounds of three."""
+    runs = {"cog": [{ONE: rate} for rate in (20, 30, 10)], "vllm-same": [{ONE: rate} for rate in (10, 20, 40)]}
+    assert report.table(report.ratios(runs)).splitlines()[-1] == "| tokens/s, 1 stream | 1.5 (0.25–2) |"
+
+
+@pytest.mark.slow
+@pytest.mark.small_model
+@pytest.mark.parametrize("mode", [[], ["--paired"]])
+def test_the_benchmark_runs_real_servers(mode, tmp_path):
+    options = ["--model", SMALL, "--peers", "cog", "vllm-same", "--rounds", "1", "--tokens", "3", "--out", tmp_path]
+    done = subprocess.run([sys.executable, "-m", "benchmarks", *options, *mode], env=environment(), capture_output=True)
+    assert done.returncode == 0, done.stderr.decode()
+    results = json.loads((tmp_path / "results.json").read_text())
+    (ours,), (theirs,) = results["runs"].values()
+    assert results["ratios"]["cog ÷ vllm-same"][0][ONE] == ours[ONE] / theirs[ONE]
+    assert ("launch to first token s" in ours) != bool(mode)
+    assert (tmp_path / "throughput.png").read_bytes().startswith(b"\x89PNG")
