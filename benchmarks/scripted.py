@@ -58,5 +58,5 @@ patch.object(Engine, "_load", _load).start()
 
 if __name__ == "__main__":
     if sys.argv[1] == "serve":
-        patch("engine.frontends.openai.api.OpenAI.start", AsyncMock()).start()
+        patch("engine.frontends.openai.api.OpenAI", return_value=AsyncMock()).start()
     main()
