@@ -29,8 +29,9 @@ def main() -> None:
         help="add an OpenAI-compatible server: its URL, or a command that starts it on {port}",
     )
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--once", nargs="*", default=[], metavar="NAME", help="slow peers, for the first round only")
-    parser.add_argument("--paired", action="store_true", help="keep all peers up, and alternate wave by wave")
+    turns = parser.add_mutually_exclusive_group()
+    turns.add_argument("--once", nargs="*", default=[], metavar="NAME", help="slow peers, for the first round only")
+    turns.add_argument("--paired", action="store_true", help="keep all peers up, and alternate wave by wave")
     parser.add_argument("--tokens", type=int, default=64, help="output tokens a request")
     parser.add_argument("--ceiling", action="store_true", help="measure the front ends on a scripted token source")
     parser.add_argument("--limits", action="store_true", help="measure what large input costs")
