@@ -17,4 +17,4 @@ def shared_engine():
 def engine(shared_engine):
     yield shared_engine
     assert shared_engine.problem is None
-    wait_for(lambda: not shared_engine.busy, 10)
+    wait_for(lambda: not shared_engine.busy)

@@ -59,12 +59,13 @@ def test_chat_remembers_edits_lines_and_survives_ctrl_c():
                 shown.extend(os.read(screen, 65536))
             return text in shown
 
-        wait_for(seen)
+        wait_for(seen, 120, process)
         before, _, after = bytes(shown).partition(text)
         shown[:] = after
         return before
 
     try:
+        expect(b"Ctrl-D leaves.")
         expect(b"> ")
         os.write(screen, b"Write a very long story about the sea.\r")
         expect(b"sea.\r\n")
@@ -86,6 +87,8 @@ def test_chat_remembers_edits_lines_and_survives_ctrl_c():
         assert process.wait(30) == 0
     finally:
         process.kill()
+        os.close(screen)
+        os.close(terminal)
 
 
 @pytest.mark.parametrize(

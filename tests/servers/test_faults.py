@@ -9,7 +9,7 @@ import httpx
 import pytest
 
 from tests.support.models import ENDLESS
-from tests.support.processes import Server, spout, wait_for
+from tests.support.processes import Server, spout
 from tests.support.runpod_queue import worker
 
 
@@ -41,9 +41,9 @@ def generating(platform, *requests, **settings):
     with ThreadPoolExecutor() as pool, starting as server:
         errors = [pool.submit(ask, server, platform, fields) for fields in requests]
         if platform == "runpod":  # Near its limit, the SDK waits a second before it takes the next job.
-            wait_for(lambda: server.log.count("| Started.") == len(requests))
+            server.wait_for(lambda: server.log.count("| Started.") == len(requests))
         core = server.core
-        wait_for(lambda: core.cpu_percent(0.5) > 50)
+        server.wait_for(lambda: core.cpu_percent(0.5) > 50)
         yield server, errors
 
 

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 from tests.support import fuzz, models
 from tests.support.models import CHAT, CONTINUE, ENDLESS, HEAL, MIX, MULTI_TURN, PERSON, WEATHER, assert_greedy
-from tests.support.processes import Server, wait_for
+from tests.support.processes import Server
 
 KEY = "test-key"
 ASK = {"messages": [{"role": "user", "content": CHAT["prompt"]}], "temperature": 0, "max_tokens": 12}
@@ -242,7 +242,7 @@ def test_v1_streams_whole_characters_and_no_stop_string(client, model):
 )
 def test_a_disconnect_empties_the_engine_and_spares_the_others(server, path, body, stream):
     with send_without_reading(server, path, body | {"stream": stream}) as leaving:
-        wait_for(lambda: server.core.cpu_percent(0.2) > 50)
+        server.wait_for(lambda: server.core.cpu_percent(0.2) > 50)
         with server.events("/generate/", CHAT | {"stream": True}) as events:
             _, first = next(events)
             leaving.close()
@@ -276,7 +276,7 @@ def test_under_full_load_health_answers_and_the_overflow_gets_429(server):
     with ExitStack() as callers:
         for _ in range(34):
             callers.enter_context(send_without_reading(server, "/generate/", ENDLESS | {"stream": True}))
-        wait_for(lambda: running(server) == 32 and server.http.get("/").json()["active_requests"] == 34)
+        server.wait_for(lambda: running(server) == 32 and server.http.get("/").json()["active_requests"] == 34)
         assert server.http.get("/health", timeout=2).status_code == 200
         for path in ("/generate/", "/v1/completions"):
             refused = server.http.post(path, json={"prompt": "Hi"}, timeout=2)

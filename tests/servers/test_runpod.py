@@ -6,7 +6,6 @@ import pytest
 
 from tests.support import models
 from tests.support.models import CHAT, CONTINUE, ENDLESS, HEAL, MIX, assert_greedy
-from tests.support.processes import wait_for
 from tests.support.runpod_queue import worker
 
 BAD_JOBS = [{}, {"sampling_params": "x"}, "text", {"prompt": "Hi", "sampling_params": {"top_p": 0}}]
@@ -52,7 +51,7 @@ class TestSimpleHandler:
         endless = server.queue.add(ENDLESS)
         assert server.queue.run(CONTINUE)["output"] and not server.queue.results[endless]
         jobs = [server.queue.add(CONTINUE | {"repetition_penalty": 1}) for _ in range(8)]
-        wait_for(server.queue.jobs.empty)
+        server.wait_for(server.queue.jobs.empty)
         server.queue.stops.put(endless)
         for job in jobs:
             assert_greedy(server.queue.result(job)["output"], CONTINUE)
@@ -65,7 +64,7 @@ class TestSimpleHandler:
 
     def test_sigterm_lets_a_running_job_finish(self, server):
         job = server.queue.add({"prompt": "Count.", "min_tokens": 60, "max_new_tokens": 60})
-        wait_for(server.queue.jobs.empty)
+        server.wait_for(server.queue.jobs.empty)
         server.process.send_signal(signal.SIGTERM)
         assert server.queue.result(job)["output"]
         assert server.process.wait(20) == 0
@@ -120,7 +119,7 @@ class TestWorkerVllm:
 
     def test_a_dead_engine_fails_the_stream_and_ends_the_worker(self, server):
         job = server.queue.add({"prompt": "Count.", "stream": True, "max_tokens": 4000, "ignore_eos": True})
-        wait_for(lambda: server.queue.streamed[job])
+        server.wait_for(lambda: server.queue.streamed[job])
         server.core.kill()
         assert "SIGKILL" in server.queue.result(job)["error"]
         assert server.process.wait(20) == 1

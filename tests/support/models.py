@@ -40,8 +40,12 @@ PERSON_FORMAT = {"type": "json_schema", "json_schema": {"name": "person", "schem
 
 
 @cache
+def fetch(model):
+    return prepare(Settings(model=model)).folder
+
+
 def small_folder():
-    return prepare(Settings(model=SMALL)).folder
+    return fetch(SMALL)
 
 
 @cache

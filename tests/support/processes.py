@@ -17,6 +17,8 @@ from . import models
 
 
 def environment(**settings):
+    """The test model is in the cache by the time that a process starts, so none of them downloads it."""
+    models.fetch(models.SETTINGS["model"])
     variables = {f"SPOUT_{name.upper()}": str(value) for name, value in (models.SETTINGS | settings).items()}
     return os.environ | variables | {"PYTHONPATH": str(models.ROOT)}
 
@@ -28,12 +30,16 @@ def spout(*arguments, stdin=b"", variables=None, **settings):
     return done
 
 
-def wait_for(condition, seconds=60):
+def wait_for(condition, seconds=60, process=None):
+    """Give the `process` that is to make the condition true, so that the wait ends if it dies."""
     deadline = time.monotonic() + seconds
-    while not (result := condition()):
+    while True:
+        status = process and process.poll()  # Read first, as its last act may make the condition true.
+        if result := condition():
+            return result
+        assert status is None, f"the process exited with status {status}"
         assert time.monotonic() < deadline, f"still false after {seconds} s"
         time.sleep(0.05)
-    return result
 
 
 def together(work, items):
@@ -48,11 +54,13 @@ def is_alive(process):
 
 
 class Server:
-    def __init__(self, *arguments, ready=r"Ready at (http://[\d.:]+)", variables=None, folder=None, **settings):
+    def __init__(
+        self, *arguments, ready=r"Ready at (http://[\d.:]+)", variables=None, folder=None, prefix=(), **settings
+    ):
         self._log = tempfile.NamedTemporaryFile("r")  # noqa: SIM115
         with open(self._log.name, "a") as log:
             self.process = subprocess.Popen(
-                [sys.executable, "-m", "engine", *arguments],
+                [*prefix, sys.executable, "-m", "engine", *arguments],
                 env=environment(**settings) | (variables or {}),
                 cwd=folder,
                 stdin=subprocess.DEVNULL,
@@ -61,10 +69,9 @@ class Server:
             )
         self.family = [psutil.Process(self.process.pid)]
         try:
-            wait_for(lambda: re.search(ready, self.log) or self.process.poll() is not None, 590)
-            assert self.process.poll() is None, self.log
+            self.wait_for(lambda: re.search(ready, self.log), 590)
         except BaseException:
-            self.close()
+            self.__exit__()
             raise
         self.family += self.family[0].children(recursive=True)
         self.url = re.search(ready, self.log)[1].replace("0.0.0.0", "127.0.0.1")
@@ -80,10 +87,13 @@ class Server:
         (core,) = [process for process in self.family if "EngineCore" in process.name()]
         return core
 
+    def wait_for(self, condition, seconds=60):
+        return wait_for(condition, seconds, self.process)
+
     def wait_until_idle(self):
         """An engine with any request in it keeps a core busy, so this sees it from outside."""
         core = self.core
-        wait_for(lambda: core.cpu_percent(0.5) < 20, 20)
+        self.wait_for(lambda: core.cpu_percent(0.5) < 20, 20)
 
     def assert_gone(self):
         wait_for(lambda: not any(map(is_alive, self.family)), 15)
@@ -133,6 +143,13 @@ class Server:
         response.read()
         assert response.status_code in (200, 500), response.text
         return response.json()
+
+    def stream_text(self, fields):
+        """The chunks of one Cog prediction, as its event stream gives them."""
+        with self.events("/predictions", {"input": fields}) as stream:
+            events = list(stream)
+        assert events[-1][1]["status"] == "succeeded", events[-1]
+        return [data["chunk"] for name, data in events if name == "output"]
 
     def predict_text(self, fields):
         prediction = self.predict(fields)

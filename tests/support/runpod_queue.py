@@ -9,7 +9,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from itertools import count
 from urllib.parse import urlsplit
 
-from .processes import Server, wait_for
+from .processes import Server
 
 
 class Queue(ThreadingHTTPServer):
@@ -27,7 +27,7 @@ class Queue(ThreadingHTTPServer):
         return job
 
     def result(self, job):
-        return wait_for(lambda: self.results[job], 200)[0]
+        return self.worker.wait_for(lambda: self.results[job], 200)[0]
 
     def run(self, job_input):
         return self.result(self.add(job_input))
@@ -77,7 +77,7 @@ def worker(*flags, variables=None, **settings):
             with Server(
                 "runpod", *flags, ready="Starting Serverless Worker()", variables=variables, **settings
             ) as server:
-                server.queue = jobs
+                server.queue, jobs.worker = jobs, server
                 yield server
         finally:
             jobs.shutdown()

@@ -8,7 +8,7 @@ import pytest
 from engine import Settings, SetupError
 from engine.weights.fetch import prepare
 from tests.support.hub import UNNEEDED, hub
-from tests.support.processes import environment, spout, together
+from tests.support.processes import environment, spout, together, wait_for
 
 
 def test_a_fetch_survives_a_kill_and_a_rival_and_then_needs_no_hub(tmp_path):
@@ -16,7 +16,7 @@ def test_a_fetch_survives_a_kill_and_a_rival_and_then_needs_no_hub(tmp_path):
     with hub() as server:
         command, variables = [sys.executable, "-m", "engine", "fetch"], environment(**settings) | server.variables
         with subprocess.Popen(command, env=variables, stderr=subprocess.DEVNULL) as killed:
-            assert server.halfway.wait(60)
+            wait_for(server.halfway.is_set, process=killed)
             killed.kill()
         assert not list(tmp_path.glob("*/snapshots/*/model.safetensors"))
         server.go_on.set()
