@@ -2,6 +2,7 @@
 
 Cog reads this file without running it, and drops whatever isn't a plain literal. So the defaults
 and limits of engine/request.py are spelt out again here, and a test keeps the two in step.
+In a union, the list comes first, because `cog predict -i` reads a value as the first type.
 """
 
 import asyncio
@@ -10,6 +11,7 @@ import cog
 from cog import BasePredictor, ConcatenateIterator, Input
 
 from engine import Engine, EngineError, Settings
+from engine.frontends.cog.cancel import keep_early_cancels
 from engine.frontends.cog.prediction import start_prediction
 from engine.frontends.lifecycle import show_progress
 
@@ -17,6 +19,7 @@ from engine.frontends.lifecycle import show_progress
 class Predictor(BasePredictor):
     def setup(self, weights: cog.Path | str | None = None) -> None:
         """Load and warm the engine. `weights` is COG_WEIGHTS."""
+        keep_early_cancels()
         show_progress()
         self.engine = Engine(model=Settings().model or weights)
 
@@ -58,7 +61,7 @@ class Predictor(BasePredictor):
         repetition_penalty: float = Input(
             description="Penalty on tokens in the prompt or answer.", default=1.0, ge=0.01, le=10.0
         ),
-        stop: str | list[str] | None = Input(description="Strings that end the answer, unsent.", default=None),
+        stop: list[str] | str | None = Input(description="Strings that end the answer, unsent.", default=None),
         seed: int | None = Input(description="Repeats an answer. Unset or -1 is random.", default=None, ge=-1),
         token_healing: bool = Input(description="Let the model choose the prompt's last token again.", default=False),
         mix_prompt: str | None = Input(description="The second prompt of a mix.", default=None),
@@ -75,7 +78,7 @@ class Predictor(BasePredictor):
         ),
         max_tokens: int | None = Input(description="Another name for max_new_tokens.", default=None, ge=1),
         max_completion_tokens: int | None = Input(description="Another name for max_new_tokens.", default=None, ge=1),
-        stop_sequences: str | list[str] | None = Input(
+        stop_sequences: list[str] | str | None = Input(
             description="Another name for stop. A string is split at commas.", default=None
         ),
         stream: bool | None = Input(

@@ -241,6 +241,15 @@ class Request(BaseModel):
     def _one_stop(cls, stop: Any) -> Any:
         return ([stop] if stop else []) if isinstance(stop, str) else stop
 
+    @field_validator("tool_choice", mode="before")
+    @classmethod
+    def _choice_as_json(cls, choice: Any) -> Any:
+        """A command line can give the object only as text. No function's name begins with a brace."""
+        if isinstance(choice, str) and choice.lstrip().startswith("{"):
+            choice = parse_json(choice, "tool_choice")
+            check_size({"tool_choice": choice})
+        return choice
+
     @model_validator(mode="after")
     def _check_combinations(self) -> Self:
         if not self.prompt and not self.messages:

@@ -13,7 +13,8 @@ from hypothesis import given, settings
 
 from tests.support import models
 from tests.support.models import CHAT, CONTINUE, ENDLESS, HEAL, MIX, MULTI_TURN, PERSON, WEATHER, assert_greedy
-from tests.support.processes import Server, environment, together, wait_for
+from tests.support.processes import Server, environment, together
+from tests.support.webhooks import webhooks
 
 
 @pytest.fixture(scope="module")
@@ -68,6 +69,38 @@ def test_leaving_empties_the_engine_and_spares_the_others(cog, how, extra):
             connection.close()
             assert_greedy("".join(list(others)[-1][1]["output"]), CHAT)
     cog.wait_until_idle()
+
+
+def test_a_cancel_straight_after_the_202_stops_the_engine(cog):
+    with webhooks() as (url, received):
+        body = {"input": ENDLESS, "webhook": url, "webhook_events_filter": ["completed"]}
+        for name in (f"early-{number}" for number in range(30)):
+            started = cog.http.post("/predictions", json=body | {"id": name}, headers={"Prefer": "respond-async"})
+            assert (started.status_code, cog.http.post(f"/predictions/{name}/cancel").status_code) == (202, 200)
+        cog.wait_for(lambda: len(received) == 30, 20)
+    assert {prediction["status"] for prediction in received} == {"canceled"}
+    cog.wait_until_idle()
+    # No cancel is left over to hit the next prediction in one of those slots.
+    assert {prediction["status"] for prediction in together(cog.predict, [CHAT | {"max_new_tokens": 2}] * 48)} == {
+        "succeeded"
+    }
+
+
+def test_every_input_as_cog_predict_gives_it(cog):
+    """With -i, a value is JSON if its input's first type is no string. Otherwise it stays text."""
+    schema = cog.http.get("/openapi.json").json()["components"]["schemas"]["Input"]["properties"]
+
+    def predict(**texts):
+        first_types = {name: schema[name].get("anyOf", [schema[name]])[0]["type"] for name in texts}
+        return cog.predict_text(
+            {name: text if first_types[name] == "string" else json.loads(text) for name, text in texts.items()}
+        )
+
+    counting = {"prompt": "1, 2, 3, 4,", "prompt_template": "{prompt}", "temperature": "0", "max_new_tokens": "20"}
+    assert predict(**counting, stop='["9", " 7"]') == predict(**counting, stop_sequences='["9", " 7"]') == " 5, 6,"
+    choice = json.dumps({"type": "function", "function": {"name": "weather"}})
+    calls = predict(prompt="Weather?", tools=json.dumps([WEATHER]), tool_choice=choice)
+    assert json.loads(calls)[0]["function"]["name"] == "weather"
 
 
 def test_metrics_and_health(cog):
@@ -166,7 +199,7 @@ def test_schemathesis(cog):
         assert response.status_code < 500 and "Traceback" not in response.text and "internal" not in response.text
 
     check()
-    wait_for(lambda: cog.http.get("/health-check").json()["status"] == "READY")
+    cog.wait_for(lambda: cog.http.get("/health-check").json()["status"] == "READY")
     assert_greedy(cog.predict_text(CHAT), CHAT)
 
 
