@@ -46,15 +46,14 @@ class ScriptedBackend:
         """There is nothing to release."""
 
 
-def _load(engine: Engine, metrics: bool) -> Model:
+def _start(engine: Engine, metrics: bool) -> None:
     tokenizer = AutoTokenizer.from_pretrained(prepare(engine.settings).folder)
-    model = Model(engine.settings, tokenizer, len(tokenizer), ())
+    engine.model = Model(engine.settings, tokenizer, len(tokenizer), ())
     backend: Any = ScriptedBackend(tokenizer.encode(TEXT, add_special_tokens=False))
-    model.backend = backend
-    return model
+    engine.model.backend = backend
 
 
-patch.object(Engine, "_load", _load).start()
+patch.object(Engine, "_start", _start).start()
 
 if __name__ == "__main__":
     if sys.argv[1] == "serve":

@@ -3,13 +3,13 @@
 import asyncio
 import atexit
 import logging
-import threading
 import time
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import aclosing, nullcontext
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
+from .loop import LoopThread
 from .request import RAW_TEMPLATE, Chunk, EngineError, Request, SpoutError, Summary, ToolCall
 from .settings import Settings
 from .stream import Stream, ajoin, join
@@ -41,16 +41,15 @@ class Engine:
         self._slots = asyncio.Semaphore(self.settings.max_concurrency)
         self._mix_slots = asyncio.Semaphore(self.settings.max_mixes)
         self._huge_prompts = ThreadPoolExecutor(1)
-        self._loop = asyncio.new_event_loop()
-        threading.Thread(target=self._loop.run_forever, name="spout-engine", daemon=True).start()
-        self.model = self._load(metrics)
-        atexit.register(self.close)
+        self._thread = LoopThread("spout-engine")
+        self.startup_phases: dict[str, float] = {}
+        """How many seconds each phase of the start took."""
         try:
-            # Warms the sampler up, and fails now if it would later.
-            self.generate(Request("Hello", max_new_tokens=2, prompt_template=RAW_TEMPLATE))
+            self._start(metrics)
         except BaseException:
             self.close()
             raise
+        atexit.register(self.close)
 
     def stream(self, request: Request | str, *, interval: float = 0.0) -> Stream:
         """Start an answer. With `interval`, chunks after the first come at least that many seconds apart."""
@@ -84,11 +83,11 @@ class Engine:
 
     def submit(self, coroutine: Coroutine[Any, Any, T]) -> Future[T]:
         """Run a coroutine on the engine's loop, the only place where vLLM's client may be used."""
-        return asyncio.run_coroutine_threadsafe(coroutine, self._loop)
+        return asyncio.run_coroutine_threadsafe(coroutine, self._thread.loop)
 
     async def off_loop(self, work: Callable[[], T], characters: int) -> T:
         """Do work that tokenises this much text in a thread, where it can't hold up the streams."""
-        return await self._loop.run_in_executor(self._huge_prompts if characters > _HUGE_PROMPT else None, work)
+        return await self._thread.loop.run_in_executor(self._huge_prompts if characters > _HUGE_PROMPT else None, work)
 
     def halt(self, reason: str) -> None:
         """Take no more requests, and fail those that are running with `reason`."""
@@ -98,15 +97,16 @@ class Engine:
         self.model.backend.halt(self.problem)
 
     def close(self) -> None:
-        """Fail what is still running, and end vLLM's processes."""
+        """Fail what is still running, and end vLLM's processes and the engine's threads."""
         if self._closed:
             return
         self._closed = True
         atexit.unregister(self.close)
-        self.halt("The engine was closed.")
-        self.submit(self.model.backend.close()).result()
-        self._huge_prompts.shutdown(wait=False)
-        self._loop.call_soon_threadsafe(self._loop.stop)
+        if hasattr(self, "model"):  # A start that failed has none.
+            self.halt("The engine was closed.")
+            self.submit(self.model.backend.close()).result()
+        self._thread.close()
+        self._huge_prompts.shutdown(cancel_futures=True)
 
     def __enter__(self) -> Self:
         return self
@@ -114,14 +114,14 @@ class Engine:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _load(self, metrics: bool) -> "Model":
-        from .backend.startup import start
+    def _start(self, metrics: bool) -> None:
+        from .backend.startup import Startup
 
-        try:
-            return start(self.settings, self._loop, self._on_failure, metrics)
-        except BaseException:
-            self._loop.call_soon_threadsafe(self._loop.stop)
-            raise
+        with Startup(self.settings, self._thread) as startup:
+            self.model: Model = startup.load(self._on_failure, metrics)
+            # Warms the sampler up, and fails now if it would later.
+            self.generate(Request("Hello", max_new_tokens=2, prompt_template=RAW_TEMPLATE))
+        self.startup_phases = startup.phases.seconds
 
     def _on_failure(self, cause: str) -> None:
         if not self.problem:

@@ -1,54 +1,18 @@
-"""Settings, a checkpoint and a device -> vLLM's environment and arguments."""
-
-import os
-from dataclasses import dataclass
-
-import psutil
+"""Settings, a checkpoint and a device -> vLLM's engine arguments."""
 
 from ..request import Json
-from ..settings import Device, Settings
+from ..settings import Settings
 from ..weights.formats import Checkpoint
+from .cgroup import usable_memory
+from .environment import PARALLEL_SIZES, environment
+from .hardware import Hardware
 
-_PARALLEL_SIZES = ("tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size")
+__all__ = ["Hardware", "engine_arguments", "environment"]
+
 _OVERFLOW_FLOAT16 = ("gemma2", "gemma3", "gemma3_text", "glm4")  # vLLM refuses these in float16.
+_GRAPH_SIZE_ARGUMENTS = {"cudagraph_capture_sizes", "max_cudagraph_capture_size"}
+_LARGEST_GRAPH = 512  # vLLM's own limit.
 _GIB = 2**30
-
-
-@dataclass(frozen=True)
-class Hardware:
-    device: Device
-    gpus: int = 0
-    capability: tuple[int, ...] = (0, 0)
-    bfloat16: bool = False
-
-
-def environment(settings: Settings, device: Device) -> dict[str, str]:
-    """Defaults for variables that vLLM and torch read when they are imported."""
-    arguments = settings.engine_args
-    variables = {"VLLM_NO_USAGE_STATS": "1", "VLLM_CONFIGURE_LOGGING": "0"}
-    if arguments.get("nnodes", 1) == 1 and not {"ray"} & {
-        str(arguments.get(name)) for name in ("distributed_executor_backend", "data_parallel_backend")
-    }:
-        variables["VLLM_HOST_IP"] = "127.0.0.1"
-    if settings.cache_dir or settings.runpod_volume:
-        variables["VLLM_CACHE_ROOT"] = str(settings.hub_cache / "spout/vllm")
-    if device == "gpu":
-        # It is compiled with nvcc at the first start, and never serves a request with a seed, which all of ours have.
-        variables["VLLM_USE_FLASHINFER_SAMPLER"] = "0"
-    else:
-        workers = 1
-        for name in _PARALLEL_SIZES:
-            workers *= size if isinstance(size := arguments.get(name), int) and size > 0 else 1
-        cores = min(len(os.sched_getaffinity(0)), psutil.cpu_count(logical=False) or 1)
-        variables |= {
-            # vLLM would keep one core from the model, and put a lone worker in a process of its own.
-            "VLLM_CPU_OMP_THREADS_BIND": "nobind",
-            "OMP_NUM_THREADS": str(max(1, cores // workers)),
-            # By default, threads spin so long for each other that any other work on the machine all but stops them.
-            "GOMP_SPINCOUNT": "5000",
-            "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
-        }
-    return variables
 
 
 def engine_arguments(settings: Settings, checkpoint: Checkpoint, hardware: Hardware, metrics: bool) -> Json:
@@ -76,18 +40,32 @@ def engine_arguments(settings: Settings, checkpoint: Checkpoint, hardware: Hardw
     arguments |= on_device(settings, checkpoint, hardware)
     if settings.dtype:
         arguments["dtype"] = settings.dtype
-    return arguments | settings.engine_args | {"model": str(checkpoint.folder)}
+    arguments |= settings.engine_args | {"model": str(checkpoint.folder)}
+    return arguments | _graph_sizes(arguments) if hardware.device == "gpu" else arguments
+
+
+def _graph_sizes(arguments: Json) -> Json:
+    """Capture CUDA graphs up to the largest batch that decodes. vLLM goes on to twice that, for short prefills."""
+    compilation, largest = arguments.get("compilation_config"), arguments["max_num_seqs"]
+    given = arguments.keys() | (compilation.keys() if isinstance(compilation, dict) else set())
+    # Speculation and the performance modes have their own rules for these sizes.
+    if given & {*_GRAPH_SIZE_ARGUMENTS, "speculative_config", "performance_mode"}:
+        return {}
+    if not isinstance(largest, int) or not isinstance(compilation, dict | None) or largest >= _LARGEST_GRAPH:
+        return {}
+    sizes = [size for size in (1, 2, 4, *range(8, 256, 8), *range(256, _LARGEST_GRAPH, 16)) if size < largest]
+    return {"cudagraph_capture_sizes": [*sizes, largest]}
 
 
 def _gpu_arguments(settings: Settings, checkpoint: Checkpoint, hardware: Hardware) -> Json:
-    """Marlin kernels and CUDA graphs are vLLM's defaults; it captures graphs according to `max_num_seqs`."""
+    """vLLM chooses the kernels for attention and for quantised weights."""
     arguments: Json = {}
     if checkpoint.format in ("awq", "gptq") and checkpoint.config.get("model_type") not in _OVERFLOW_FLOAT16:
         arguments["dtype"] = "float16"  # That of their scales, whatever the config says.
     if settings.quantization == "8bit":
         # Per-channel FP8 needs FP8 arithmetic; older cards get the weight-only Marlin kernel.
         arguments["quantization"] = "fp8_per_channel" if hardware.capability >= (8, 9) else "fp8_per_tensor"
-    if not settings.engine_args.keys() & set(_PARALLEL_SIZES):
+    if not settings.engine_args.keys() & set(PARALLEL_SIZES):
         arguments["tensor_parallel_size"] = max(n for n in range(1, hardware.gpus + 1) if checkpoint.splits_into(n))
     return arguments
 
@@ -102,7 +80,7 @@ def _cpu_arguments(settings: Settings, checkpoint: Checkpoint, hardware: Hardwar
     }
     if "gpu_memory_utilization" not in settings.engine_args:  # vLLM would take nearly all of the machine's memory.
         wanted = max(_GIB, 2 * checkpoint.weight_bytes)
-        arguments["kv_cache_memory_bytes"] = min(wanted, psutil.virtual_memory().available // 4)
+        arguments["kv_cache_memory_bytes"] = min(wanted, usable_memory() // 4)
     if settings.quantization == "8bit":
         arguments["quantization"] = "spout_int8"
     return arguments

@@ -1,14 +1,12 @@
 """vLLM's `AsyncLLM`, reduced to what decoding needs, under a watchdog."""
 
 import asyncio
-import signal
 from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing, suppress
 from itertools import count
 from typing import Any
 
 import numpy as np
-import psutil
 from numpy.typing import NDArray
 from vllm import SamplingParams
 from vllm.exceptions import VLLMClientError
@@ -17,7 +15,8 @@ from vllm.sampling_params import RequestOutputKind, StructuredOutputsParams
 from vllm.v1.engine.exceptions import EngineDeadError
 
 from ..decoding.task import Task
-from ..request import EngineError, RequestError
+from ..request import EngineError, Json, RequestError
+from .lifetime import fatal_signal, kill_with_descendants
 from .logs import EngineLog
 from .quirks import PAIRED
 
@@ -66,6 +65,17 @@ class Backend:
         last = len(sequences) - 1
         return await asyncio.gather(*(self._row(ids, index < last) for index, ids in enumerate(sequences)))
 
+    async def describe(self) -> Json:
+        """The model runner, kernels and limits that vLLM chose."""
+        config = self.llm.vllm_config
+        return dict(await self.llm.engine_core.call_utility_async("describe_worker")) | {
+            "dtype": str(config.model_config.dtype).removeprefix("torch."),
+            "context": self.context,
+            "tensor_parallel_size": config.parallel_config.tensor_parallel_size,
+            "max_num_batched_tokens": config.scheduler_config.max_num_batched_tokens,
+            "graph_sizes": len(config.compilation_config.cudagraph_capture_sizes or ()),
+        }
+
     async def cause_of_death(self) -> EngineError:
         """What to raise in place of vLLM's `EngineDeadError`, which gives no reason."""
         await asyncio.wait([self._watchdog])
@@ -79,12 +89,7 @@ class Backend:
         """End vLLM's processes. They have nothing to save, and a stalled one would ignore a polite signal."""
         self._halted = reason
         self._log.silence()
-        for process in self.processes:
-            with suppress(psutil.NoSuchProcess):
-                for worker in psutil.Process(process.pid).children(recursive=True) if process.is_alive() else []:
-                    with suppress(psutil.NoSuchProcess):
-                        worker.kill()
-            process.kill()
+        kill_with_descendants(self.processes)
 
     async def close(self) -> None:
         self._watchdog.cancel()
@@ -92,6 +97,14 @@ class Backend:
             process.join(5)
         self.llm.shutdown(timeout=0)
         await asyncio.sleep(0.01)  # Lets the tasks that vLLM cancelled end.
+        # vLLM leaves its ZeroMQ threads and its processes' pipes to the garbage collector, and they are in cycles.
+        for socket in list(self.llm.engine_core.ctx._sockets):
+            socket.close(linger=0)
+        self.llm.engine_core.resources.ctx.term()
+        processes, self.processes = self.processes, []
+        for process in processes:
+            with suppress(ValueError):  # It has outlived SIGKILL, as a process that waits on a broken driver can.
+                process.close()
         self._log.close()
 
     async def _row(self, ids: list[int], paired: bool) -> NDArray[np.float32]:
@@ -161,12 +174,7 @@ class Backend:
                     beats += 1
             finally:
                 call.cancel()
-        for process in self.processes:
-            if (process.exitcode or 0) < 0:
-                name = signal.Signals(-process.exitcode).name
-                hint = ", as happens when memory runs out" if name == "SIGKILL" else ""
-                return f"The engine died: its process was killed by {name}{hint}."
-        return f"The engine died: {self._log.first_error() or 'its process exited.'}"
+        return f"The engine died: {fatal_signal(self.processes) or self._log.first_error() or 'its process exited.'}"
 
 
 def _constraint_field(task: Task) -> str:

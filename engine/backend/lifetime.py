@@ -1,8 +1,13 @@
-"""Ties a child process's life to its parent's."""
+"""How vLLM's processes end: with their parent, when Spout ends them, or by a signal."""
 
 import ctypes
 import os
 import signal
+from collections.abc import Iterable
+from contextlib import suppress
+from multiprocessing.process import BaseProcess
+
+import psutil
 
 _PR_SET_PDEATHSIG = 1
 
@@ -12,3 +17,22 @@ def die_with_parent(parent: int) -> None:
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     if os.getppid() != parent:
         os._exit(1)
+
+
+def kill_with_descendants(processes: Iterable[BaseProcess]) -> None:
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            for worker in psutil.Process(process.pid).children(recursive=True) if process.is_alive() else []:
+                with suppress(psutil.NoSuchProcess):
+                    worker.kill()
+        process.kill()
+
+
+def fatal_signal(processes: Iterable[BaseProcess]) -> str | None:
+    """A sentence about the signal that ended one of these, if any did."""
+    for process in processes:
+        if process.exitcode and process.exitcode < 0:
+            name = signal.Signals(-process.exitcode).name
+            hint = ", as happens when memory runs out" if name == "SIGKILL" else ""
+            return f"its process was killed by {name}{hint}."
+    return None

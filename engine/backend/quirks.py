@@ -1,33 +1,41 @@
 """Every change that Spout makes to vLLM 0.32's client and core. Each says when it can go."""
 
+import ctypes
 import logging
 import os
 import queue
 import signal
 import sys
+import tempfile
 from contextlib import suppress
 from functools import partial
 from typing import Any
 
+import torch
 from vllm.v1.engine.coordinator import DPCoordinatorProc
 from vllm.v1.engine.core import EngineCoreProc
 from vllm.v1.engine.logprobs import LogprobsProcessor
+from vllm.v1.executor import multiproc_executor, uniproc_executor
 
 from .lifetime import die_with_parent
 from .logs import route_logs
+from .phases import announce
+from .worker_info import describe_worker
 
 PAIRED = "spout_paired"
 _PARTNER_WAIT_SECONDS = 0.01
+_OMP_PAUSE_HARD = 2
 _START_METHOD = "VLLM_WORKER_MULTIPROC_METHOD"
 _USERS_START_METHOD = os.environ.get(_START_METHOD)  # Read now, as configuring vLLM for a CPU overwrites it.
 
 _run_core = EngineCoreProc.run_engine_core
 _run_coordinator = DPCoordinatorProc.run_coordinator
 _handle_request = EngineCoreProc._handle_client_request
+_initialize_kv_caches = EngineCoreProc._initialize_kv_caches
 _update_logprobs = LogprobsProcessor._update_sample_logprobs
 
 
-def install(log_path: str | None) -> None:
+def install(log_path: str) -> None:
     """Call once vLLM is configured, just before it starts its core process."""
     # A fork spares the core from importing vLLM again. vLLM itself turns to spawn where CUDA is already up.
     for_workers, os.environ[_START_METHOD] = os.environ.get(_START_METHOD, "fork"), _USERS_START_METHOD or "fork"
@@ -36,19 +44,25 @@ def install(log_path: str | None) -> None:
     LogprobsProcessor._update_sample_logprobs = _keep_rows_as_arrays
 
 
-def _core_main(parent: int, log_path: str | None, for_workers: str, **arguments: Any) -> None:
+def _core_main(parent: int, log_path: str, for_workers: str, **arguments: Any) -> None:
     _adopt(parent, log_path)
     os.environ[_START_METHOD] = for_workers  # How the core starts its own workers is vLLM's business.
     EngineCoreProc._handle_client_request = _wait_for_partner
-    _run_core(**arguments)
+    EngineCoreProc._initialize_kv_caches = _initialize_in_phases
+    EngineCoreProc.describe_worker = lambda core: core.collective_rpc(describe_worker)[0]
+    # The workers meet through a file that vLLM leaves in TMPDIR. This one has no name. It can go once vLLM cleans up.
+    with tempfile.TemporaryFile() as store:
+        for executor in (multiproc_executor, uniproc_executor):
+            executor.get_file_store_init_method = lambda: f"file:///proc/{os.getpid()}/fd/{store.fileno()}"
+        _run_core(**arguments)
 
 
-def _coordinator_main(parent: int, log_path: str | None, **arguments: Any) -> None:
+def _coordinator_main(parent: int, log_path: str, **arguments: Any) -> None:
     _adopt(parent, log_path)
     _run_coordinator(**arguments)
 
 
-def _adopt(parent: int, log_path: str | None) -> None:
+def _adopt(parent: int, log_path: str) -> None:
     """Set up one of vLLM's processes from inside. The wrappers above can go once vLLM has a hook there."""
     # Its own session keeps Ctrl-C and a group's SIGTERM from it: we decide when it ends.
     os.setsid()
@@ -56,13 +70,36 @@ def _adopt(parent: int, log_path: str | None) -> None:
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     die_with_parent(parent)
 
-    output = os.open(log_path, os.O_WRONLY | os.O_APPEND) if log_path else 2
+    output = os.open(log_path, os.O_WRONLY | os.O_APPEND)
     os.dup2(output, 1)
     os.dup2(output, 2)
+    os.close(output)
     # A fork inherits its parent's streams, and Cog's lead nowhere from here.
     stream = open(2, "w", buffering=1, errors="replace", closefd=False)  # noqa: SIM115
     vars(sys).update(stdout=stream, stderr=stream)
     route_logs(logging.StreamHandler(stream))
+
+
+def _initialize_in_phases(core: Any, *arguments: Any) -> Any:
+    """Tell the parent how far the start has come. It can go once vLLM reports that itself."""
+    capture = core.model_executor.compile_or_warm_up_model
+
+    def announce_and_capture() -> Any:
+        announce("capture")
+        return capture()
+
+    core.model_executor.compile_or_warm_up_model = announce_and_capture
+    announce("compile")
+    return _initialize_kv_caches(core, *arguments)
+
+
+def _release_openmp() -> None:
+    """A forked child would wait for ever for the OpenMP threads of the thread that forked it, so end them first.
+
+    A vision model's image processor starts them while vLLM is configured. This can go once libgomp survives a fork.
+    """
+    with suppress(AttributeError):  # This torch has no OpenMP.
+        ctypes.CDLL(torch._C.__file__).omp_pause_resource_all(_OMP_PAUSE_HARD)
 
 
 def _wait_for_partner(core: Any, kind: Any, request: Any) -> None:
@@ -84,3 +121,6 @@ def _keep_rows_as_arrays(processor: Any, arrays: Any) -> None:
     else:
         width = 1 + processor.num_logprobs  # The sampled token comes first.
         _update_logprobs(processor, (tokens[:, :width], logprobs[:, :width], *rest))
+
+
+os.register_at_fork(before=_release_openmp)

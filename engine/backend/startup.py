@@ -1,120 +1,173 @@
 """Starting vLLM: quickly, quietly, and with a short reason when it fails."""
 
 import asyncio
-import ctypes
 import dataclasses
 import gc
 import logging
-import os
+import multiprocessing
 import tempfile
-import time
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+import threading
+from collections.abc import Callable, Coroutine
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import ExitStack, closing
 from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from multiprocessing.process import BaseProcess
+from typing import TYPE_CHECKING, Any, Self
 
+import psutil
+
+from ..loop import LoopThread
 from ..request import Json, SetupError, SpoutError
-from ..settings import Device, Settings, installed_device
+from ..settings import Settings, installed_device
 from ..weights.fetch import prepare
-from .arguments import Hardware, engine_arguments, environment
+from .arguments import engine_arguments
+from .environment import apply_environment, spans_hosts, temporary_sockets
+from .hardware import check_gpu, check_shared_memory, find_hardware
+from .lifetime import fatal_signal, kill_with_descendants
 from .logs import EngineLog
+from .phases import PHASES, Phases, StallDetector, work_done
 
 if TYPE_CHECKING:
     from ..model import Model
 
 log = logging.getLogger("spout")
 
+_POLL_SECONDS = 0.5
+_FROZEN_AT_IMPORT = gc.get_freeze_count()
+# A start changes the environment and patches vLLM, both for the whole process.
+_ONE_AT_A_TIME = threading.Lock()
 
-def start(
-    settings: Settings, loop: asyncio.AbstractEventLoop, on_failure: Callable[[str], None], metrics: bool
-) -> "Model":
-    device = installed_device()
-    for name, value in environment(settings, device).items():
-        os.environ.setdefault(name, value)
-    engine_log = EngineLog(settings.verbose)
-    began = time.perf_counter()
-    collecting = gc.isenabled()
-    gc.disable()  # Importing vLLM makes millions of objects that last, and scanning them takes seconds.
-    try:
-        if device == "gpu":
-            find_hardware(device)  # Before a download of gigabytes.
-        with ThreadPoolExecutor(1) as background:
-            checkpoint = prepare(settings, device, while_downloading=lambda: background.submit(_import_vllm))
-        log.info("Loading %s on the %s.", settings.model_name, device.upper())
-        fetched = time.perf_counter()
-        _import_vllm()
-        imported = time.perf_counter()
-        arguments = engine_arguments(settings, checkpoint, find_hardware(device), metrics)
-        launch = _launch(settings, arguments, checkpoint.end_tokens, engine_log, on_failure)
-        model = asyncio.run_coroutine_threadsafe(launch, loop).result()
-    except SpoutError:
-        raise
-    except Exception as error:
-        raise _explain(error, engine_log) from error
-    finally:
-        (gc.enable if collecting else gc.disable)()
-    engine_log.silence()
-    ready = time.perf_counter()
-    phases = (ready - began, fetched - began, imported - fetched, ready - imported)
-    log.info("Loaded in %.1f s: weights %.1f s, imports %.1f s, engine %.1f s.", *phases)
-    return model
+
+class Startup:
+    """One start of vLLM. Call `load` inside the `with` block, and send the first request before leaving it."""
+
+    def __init__(self, settings: Settings, thread: LoopThread) -> None:
+        self._settings = settings
+        self._thread = thread
+        self._processes: set[BaseProcess] = set()
+
+    def __enter__(self) -> Self:
+        with ExitStack() as stack:
+            stack.enter_context(_ONE_AT_A_TIME)
+            stack.enter_context(temporary_sockets(self._settings.engine_args))
+            self._cleanup = stack.pop_all()
+        self.phases = Phases()
+        return self
+
+    def __exit__(self, failure: object, *_: object) -> None:
+        self._cleanup.close()
+        if not failure:
+            self.phases.finish()
+
+    def load(self, on_failure: Callable[[str], None], metrics: bool) -> "Model":
+        settings, device = self._settings, installed_device()
+        apply_environment(settings, device)
+        self._log = EngineLog(settings.verbose)
+        if gc.get_freeze_count() > _FROZEN_AT_IMPORT:  # An earlier start froze its engine, which may be closed by now.
+            gc.unfreeze()
+            gc.collect()
+        collecting = gc.isenabled()
+        gc.disable()  # Importing vLLM makes millions of objects that last, and scanning them takes seconds.
+        try:
+            if device == "gpu":
+                check_gpu(find_hardware(device))  # Before a download of gigabytes.
+            self.phases.enter("fetch")
+            with ThreadPoolExecutor(1) as background:
+                checkpoint = prepare(settings, device, while_downloading=lambda: background.submit(_import_vllm))
+            log.info("Loading %s on the %s.", settings.model_name, device.upper())
+            self.phases.enter("imports")
+            _import_vllm()
+            self.phases.enter("configure")
+            arguments = engine_arguments(settings, checkpoint, find_hardware(device), metrics)
+            model = self._supervise(self._launch(arguments, checkpoint.end_tokens, on_failure))
+        except BaseException as error:
+            with closing(self._log):
+                if isinstance(error, Exception) and not isinstance(error, SpoutError):
+                    raise self._explain(error) from error
+                raise
+        finally:
+            (gc.enable if collecting else gc.disable)()
+        self._log.silence()
+        self.phases.enter("warm-up")
+        return model
+
+    async def _launch(self, arguments: Json, end_tokens: set[int], on_failure: Callable[[str], None]) -> "Model":
+        """Runs on the engine's thread. The core is forked from it, and Linux ends the core when that thread ends."""
+        from vllm.tokenizers import cached_tokenizer_from_config
+        from vllm.v1.engine.async_llm import AsyncLLM
+        from vllm.v1.executor import Executor
+
+        from ..model import Model
+        from . import quirks
+        from .client import Backend
+
+        config = configure(arguments)
+        if not spans_hosts(arguments):
+            check_shared_memory(config.parallel_config.world_size)
+        tokenizer = cached_tokenizer_from_config(config.model_config)
+        model = Model(self._settings, tokenizer, config.model_config.get_vocab_size(), end_tokens)
+        full_context = config.model_config.max_model_len
+
+        self.phases.enter("load")
+        quirks.install(self._log.path)
+        gc.freeze()  # The collector would otherwise touch, and so copy, the pages that the fork shares.
+        gc.enable()
+        llm = AsyncLLM(config, Executor.get_class(config), not arguments["disable_log_stats"], log_requests=False)
+        model.backend = Backend(llm, self._log, self._settings.stall_timeout, on_failure)
+        if (context := model.backend.context) < full_context:
+            log.warning("Memory allows a context of %d tokens, not the model's %d.", context, full_context)
+        return model
+
+    def _supervise(self, launch: Coroutine[Any, Any, "Model"]) -> "Model":
+        """Wait for the launch, and end it if it stalls or the caller is interrupted."""
+        others, earlier = _vllm_processes(), set(psutil.Process().children(recursive=True))
+        launching: Future[Model] = asyncio.run_coroutine_threadsafe(launch, self._thread.loop)
+        detector = StallDetector(self._settings.stall_timeout)
+        watching = not spans_hosts(self._settings.engine_args)  # Work on another host can't be seen from here.
+        try:
+            while not wait([launching], _POLL_SECONDS).done:
+                self._processes |= _vllm_processes() - others
+                self.phases.follow(self._log.text())
+                started = set(psutil.Process().children(recursive=True)) - earlier
+                work = self._thread.cpu_seconds() + work_done(started)
+                if watching and detector.stalled(work, _POLL_SECONDS):
+                    raise TimeoutError(
+                        f"it made no progress for {self._settings.stall_timeout:g} s (SPOUT_STALL_TIMEOUT)."
+                    )
+        except BaseException:
+            kill_with_descendants(_vllm_processes() - others)
+            raise
+        self.phases.follow(self._log.text())
+        return launching.result()
+
+    def _explain(self, error: Exception) -> SetupError:
+        own = str(error).partition("[type=")[0]  # pydantic goes on to quote its whole input.
+        cause = own if isinstance(error, TimeoutError) else f"{type(error).__name__}: {own}"
+        if "See root cause above" in own:
+            cause = self._log.first_error() or fatal_signal(self._processes) or cause
+        message = f"vLLM could not start while {PHASES[self.phases.current]}: {' '.join(cause.split())[:600]}"
+        if not self._settings.verbose and (text := self._log.text()):
+            with tempfile.NamedTemporaryFile("w", prefix="spout-", suffix=".log", delete=False) as saved:
+                saved.write(text)
+            message += f"\nIts log is in {saved.name}; SPOUT_VERBOSE=1 shows it as it runs."
+        return SetupError(message)
+
+
+def _vllm_processes() -> set[BaseProcess]:
+    return {child for child in multiprocessing.active_children() if child.name.startswith(("EngineCore", "VLLM"))}
 
 
 def _import_vllm() -> None:
     import_module("vllm.v1.engine.async_llm")
 
 
-def find_hardware(device: Device) -> Hardware:
-    import torch
-
-    if device == "cpu":
-        try:
-            ctypes.CDLL("libnuma.so.1")
-        except OSError:
-            raise SetupError("vLLM's CPU build needs libnuma. Install it: apt-get install libnuma1") from None
-        return Hardware(device, bfloat16=torch.cpu._is_avx512_bf16_supported())
-    # Both go through NVML, as starting CUDA here would rule out a fork.
-    if not (gpus := torch.cuda.device_count()):
-        raise SetupError(
-            "This is the GPU install, and it finds no NVIDIA GPU. Check nvidia-smi and Docker's --gpus, "
-            "or use the CPU install: SPOUT_DEVICE=cpu ./spout"
-        )
-    from vllm.platforms import current_platform
-
-    return Hardware(device, gpus, tuple(current_platform.get_device_capability() or (0, 0)))
-
-
-async def _launch(
-    settings: Settings, arguments: Json, end_tokens: set[int], engine_log: EngineLog, on_failure: Callable[[str], None]
-) -> "Model":
-    """Runs on the engine's thread, which has never used OpenMP, so that the core can be forked from it."""
-    from vllm.tokenizers import cached_tokenizer_from_config
-    from vllm.v1.engine.async_llm import AsyncLLM
-    from vllm.v1.executor import Executor
-
-    from ..model import Model
-    from . import quirks
-    from .client import Backend
-
-    config = _configure(arguments)
-    tokenizer = cached_tokenizer_from_config(config.model_config)
-    model = Model(settings, tokenizer, config.model_config.get_vocab_size(), end_tokens)
-    full_context = config.model_config.max_model_len
-
-    quirks.install(engine_log.path)
-    gc.freeze()  # The collector would otherwise touch, and so copy, the pages that the fork shares.
-    gc.enable()
-    llm = AsyncLLM(config, Executor.get_class(config), not arguments["disable_log_stats"], log_requests=False)
-    model.backend = Backend(llm, engine_log, settings.stall_timeout, on_failure)
-    if model.backend.context < full_context:
-        log.warning("Memory allows a context of %d tokens, not the model's %d.", model.backend.context, full_context)
-    return model
-
-
-def _configure(arguments: Json) -> Any:
+def configure(arguments: Json) -> Any:
+    """vLLM's whole config, with the defaults that its own server gets."""
     from vllm.engine.arg_utils import AsyncEngineArgs
+    from vllm.usage.usage_lib import UsageContext
 
-    defaults = AsyncEngineArgs()
+    # Without a model, vLLM would look its default one up, which fails when the Hub is offline.
+    defaults = AsyncEngineArgs(model=arguments["model"])
     if unknown := arguments.keys() - {field.name for field in dataclasses.fields(defaults)}:
         raise SetupError(f"SPOUT_ENGINE_ARGS: vLLM has no engine argument named {', '.join(sorted(unknown))}")
     if "worker_extension_cls" in arguments:
@@ -125,15 +178,4 @@ def _configure(arguments: Json) -> Any:
         for name, value in arguments.items()
         if isinstance(value, dict) and dataclasses.is_dataclass(getattr(defaults, name))
     }
-    return AsyncEngineArgs(**arguments | configs).create_engine_config()
-
-
-def _explain(error: Exception, engine_log: EngineLog) -> SetupError:
-    own = str(error).partition("[type=")[0]  # pydantic goes on to quote its whole input.
-    cause = (engine_log.first_error() if "See root cause above" in own else None) or f"{type(error).__name__}: {own}"
-    message = f"vLLM could not start: {' '.join(cause.split())[:600]}"
-    if text := engine_log.text():
-        with tempfile.NamedTemporaryFile("w", prefix="spout-", suffix=".log", delete=False) as saved:
-            saved.write(text)
-        message += f"\nIts log is in {saved.name}; SPOUT_VERBOSE=1 shows it as it runs."
-    return SetupError(message)
+    return AsyncEngineArgs(**arguments | configs).create_engine_config(UsageContext.OPENAI_API_SERVER)

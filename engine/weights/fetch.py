@@ -18,6 +18,12 @@ _UNUSED = ("trainer_state.json", "measurement.json", "_results.json")
 _TOKENIZERS = ("tokenizer.json", "tokenizer.model", "vocab.json")
 
 
+def configure_hub() -> None:
+    """huggingface_hub reads these when it is imported."""
+    os.environ.setdefault("HF_XET_HIGH_PERFORMANCE", "1")
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+
+
 def prepare(
     settings: Settings,
     device: Device | None = None,
@@ -25,16 +31,16 @@ def prepare(
     while_downloading: Callable[[], object] = lambda: None,
 ) -> Checkpoint:
     """A whole cached copy is used without asking the Hub, unless `refresh` is set."""
-    # huggingface_hub reads these when it is imported.
-    os.environ.setdefault("HF_XET_HIGH_PERFORMANCE", "1")
-    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    configure_hub()
     name = settings.model_name
     folder = Path(name).expanduser()
     try:
         if not folder.exists():
             if name.startswith(("/", ".", "~")):
                 raise SetupError(f"There is no folder {name}. SPOUT_MODEL is a folder or a Hub id, like owner/name.")
-            folder = (not refresh and _cached(settings)) or _download(settings, device, while_downloading)
+            folder = (not (refresh and _online()) and _cached(settings)) or _download(
+                settings, device, while_downloading
+            )
         checkpoint = inspect(folder.absolute(), settings.allow_pickle)
         check_runnable(checkpoint.folder, settings, device)
         if checkpoint.format != "exl2":
@@ -46,6 +52,12 @@ def prepare(
         if error.errno in (errno.ENOSPC, errno.EDQUOT) or "No space left" in str(error):
             raise SetupError(f"The disk of {settings.hub_cache} is full. Free some, or set SPOUT_CACHE_DIR.") from None
         raise SetupError(f"Could not prepare {name}: {error}. Check the path, and SPOUT_CACHE_DIR.") from None
+
+
+def _online() -> bool:
+    from huggingface_hub import is_offline_mode
+
+    return not is_offline_mode()
 
 
 def _cached(settings: Settings) -> Path | None:
@@ -81,6 +93,11 @@ def _download(settings: Settings, device: Device | None, while_downloading: Call
         check_runnable(folder, settings, device)
         while_downloading()
         return download(small + weights)  # The branch may have moved meanwhile.
+    except errors.OfflineModeIsEnabled:
+        raise SetupError(
+            f"HF_HUB_OFFLINE is set, and {settings.hub_cache} has no whole copy of {name}. "
+            "Run `spout fetch` while online, or set SPOUT_CACHE_DIR to where the copy is."
+        ) from None
     except errors.GatedRepoError:
         raise SetupError(f"{name} is gated. Accept its terms on huggingface.co, then set HF_TOKEN.") from None
     except errors.RevisionNotFoundError:

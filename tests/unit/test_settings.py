@@ -5,7 +5,6 @@ import pytest
 
 from engine import Settings, SetupError
 from engine.backend.arguments import Hardware, engine_arguments, environment
-from engine.backend.startup import find_hardware
 from engine.frontends.listening import bind
 from engine.frontends.runpod_jobs import simple_request, worker_vllm_settings
 from engine.weights.formats import Checkpoint
@@ -69,17 +68,36 @@ def test_float16_is_not_forced_on_a_family_that_vllm_refuses_in_it():
         assert "dtype" not in engine_arguments(Settings(), checkpoint, Hardware("gpu", 1), False)
 
 
-def test_a_gpu_install_without_a_gpu_says_so(monkeypatch):
-    monkeypatch.setattr("torch.cuda.device_count", lambda: 0)
-    with pytest.raises(SetupError, match="finds no NVIDIA GPU"):
-        find_hardware("gpu")
+@pytest.mark.parametrize("concurrency", [1, 4, 64, 300])
+def test_graphs_reach_the_largest_batch_and_no_further(concurrency):
+    arguments = on_gpus(1, max_concurrency=concurrency)
+    sizes = arguments["cudagraph_capture_sizes"]
+    assert sizes == sorted(set(sizes)) and (sizes[0], sizes[-1]) == (1, arguments["max_num_seqs"])
+
+
+@pytest.mark.parametrize(
+    "own",
+    [
+        {"max_cudagraph_capture_size": 8},
+        {"compilation_config": {"cudagraph_capture_sizes": [1]}},
+        {"speculative_config": {"method": "ngram"}},
+    ],
+)
+def test_graph_sizes_give_way_to_engine_args(own):
+    assert "cudagraph_capture_sizes" not in on_gpus(1, engine_args=own)
 
 
 def test_caches_go_on_runpods_volume_and_nothing_phones_home(monkeypatch, tmp_path):
     monkeypatch.setattr("engine.settings.RUNPOD_VOLUME", tmp_path)
     variables = environment(Settings(), "gpu")
     assert Settings().hub_cache == tmp_path / "huggingface-cache/hub"
-    assert Path(variables["VLLM_CACHE_ROOT"]).is_relative_to(tmp_path) and variables["VLLM_NO_USAGE_STATS"] == "1"
+    assert all(Path(variables[name]).is_relative_to(tmp_path) for name in ("VLLM_CACHE_ROOT", "TRITON_CACHE_DIR"))
+    assert variables["VLLM_NO_USAGE_STATS"] == "1"
+
+
+def test_compile_caches_stay_out_of_a_folder_that_is_read_only(monkeypatch, tmp_path):
+    monkeypatch.setattr("os.access", lambda path, _: path != tmp_path)
+    assert "VLLM_CACHE_ROOT" not in environment(Settings(cache_dir=tmp_path), "gpu")
 
 
 @pytest.mark.parametrize(("host", "warns"), [("127.0.0.1", False), ("0.0.0.0", True)])

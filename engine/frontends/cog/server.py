@@ -7,8 +7,10 @@ import os
 import signal
 import subprocess
 import sys
+import tempfile
 import threading
-from contextlib import closing, suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from urllib.parse import urlsplit
@@ -22,6 +24,8 @@ from .schema import openapi_schema
 
 log = logging.getLogger("spout")
 
+_SCHEMA = ".cog/openapi_schema.json"
+
 
 def _project() -> Path:
     for folder in (Path.cwd(), Path(__file__).parents[3]):
@@ -34,9 +38,29 @@ def serve_cog(flags: Json, host: str, port: int) -> int:
     settings = Settings(**flags)
     if settings.api_key:
         log.warning("Warning: SPOUT_API_KEY protects `spout serve` only. Cog's server takes no key.")
-    project = _project()
-    (project / ".cog").mkdir(exist_ok=True)
-    (project / ".cog/openapi_schema.json").write_text(json.dumps(openapi_schema(project / "predict.py")))
+    with _with_schema(_project()) as folder:
+        return _run_server(folder, settings, flags, host, port)
+
+
+@contextmanager
+def _with_schema(project: Path) -> Iterator[Path]:
+    """The folder to run Cog's server in. It reads its schema from there and from nowhere else."""
+    schema = json.dumps(openapi_schema(project / "predict.py"))
+    with ExitStack() as stack:
+        folder = project
+        if not all(
+            os.access(path, os.W_OK) for path in (project, project / ".cog", project / _SCHEMA) if path.exists()
+        ):
+            folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="spout-")))
+            for entry in project.iterdir():
+                if entry.name != ".cog":
+                    (folder / entry.name).symlink_to(entry)
+        (folder / ".cog").mkdir(exist_ok=True)
+        (folder / _SCHEMA).write_text(schema)
+        yield folder
+
+
+def _run_server(folder: Path, settings: Settings, flags: Json, host: str, port: int) -> int:
     with bind(host, port, "Cog's server takes no key.") as listener:
         url, (address, port) = url_of(listener), listener.getsockname()[:2]
 
@@ -58,7 +82,7 @@ def serve_cog(flags: Json, host: str, port: int) -> int:
     log.info("Starting Cog's server for %s.", settings.model_name)
     server = subprocess.Popen(
         [sys.executable, "-m", "cog.server.http", "--host", f"[{address}]" if ":" in address else address],
-        cwd=project,
+        cwd=folder,
         env=environment,
         start_new_session=True,
         preexec_fn=partial(die_with_parent, os.getpid()),

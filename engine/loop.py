@@ -1,0 +1,38 @@
+"""An event loop in a thread of its own, which leaves nothing behind when it is closed."""
+
+import asyncio
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+# A loop that is stuck in a blocking call can't be ended. Its thread is a daemon, and is left after this long.
+_JOIN_SECONDS = 5
+
+
+class LoopThread:
+    def __init__(self, name: str) -> None:
+        self.loop = asyncio.new_event_loop()
+        self._executor = ThreadPoolExecutor(thread_name_prefix=name)
+        self.loop.set_default_executor(self._executor)
+        self._thread = threading.Thread(target=self._run, name=name, daemon=True)
+        self._thread.start()
+
+    def cpu_seconds(self) -> float:
+        """The CPU time that the loop's thread has used."""
+        return time.clock_gettime(time.pthread_getcpuclockid(self._thread.ident or 0))
+
+    def close(self) -> None:
+        """Cancel the loop's tasks, and wait for its threads."""
+        self.loop.call_soon_threadsafe(self.loop.stop)
+        self._thread.join(_JOIN_SECONDS)
+        self._executor.shutdown(cancel_futures=True)
+
+    def _run(self) -> None:
+        # `asyncio.Runner` cleans up like this too, but starts a thread to do it, which Python 3.12 forbids at exit.
+        self.loop.run_forever()
+        if tasks := asyncio.all_tasks(self.loop):
+            for task in tasks:
+                task.cancel()
+            self.loop.run_until_complete(asyncio.wait(tasks, timeout=1))
+        self.loop.run_until_complete(self.loop.shutdown_asyncgens())
+        self.loop.close()
