@@ -12,7 +12,8 @@ import torch
 from engine import Engine, Request
 from engine.settings import installed_device
 from tests.support import checkpoints, models
-from tests.support.processes import Server, environment, spout, together, wait_for
+from tests.support.processes import environment, spout, together, wait_for
+from tests.support.runners import RUNNERS, cog_on
 
 pytestmark = [
     pytest.mark.small_model,
@@ -55,9 +56,14 @@ def test_four_bit(kind, tmp_path):
     with start(tmp_path) as engine:
         assert_agrees(engine, reference)
         assert bytes_per_weight(engine) < 0.6
-    if kind == "awq":
-        with Server("cog", "--port", "0", model=tmp_path, dtype="") as cog:
-            assert "Paris" in cog.predict_text(QUESTION)
+
+
+@pytest.mark.parametrize("runner", RUNNERS)
+def test_awq_streams_through_cog_with_the_network_off(runner, tmp_path):
+    checkpoints.write_awq(tmp_path)
+    with cog_on(runner, model=tmp_path, dtype="") as cog:
+        chunks = cog.stream_text(QUESTION)
+    assert len(chunks) > 1 and "Paris" in "".join(chunks)
 
 
 @pytest.mark.slow
@@ -100,7 +106,7 @@ def test_exl2_converts_once_whatever_happens(tmp_path):
 
     command = [sys.executable, "-m", "engine", "fetch"]
     with subprocess.Popen(command, env=environment(model=source, cache_dir=cache), stderr=subprocess.DEVNULL) as killed:
-        wait_for(lambda: list(cache.glob("spout/converted/*.partial")))
+        wait_for(lambda: list(cache.glob("spout/converted/*.partial")), process=killed)
         killed.kill()
     assert not list(cache.glob("spout/converted/*/config.json"))
 
