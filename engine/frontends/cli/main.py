@@ -47,11 +47,15 @@ def build_parser() -> argparse.ArgumentParser:
         "serve": "Serve /generate/ and OpenAI's routes over HTTP.",
         "runpod": "Be a RunPod serverless worker. Flags that begin --rp_, and --test_input, go to RunPod's SDK.",
         "fetch": "Download and prepare the weights, and print their folder.",
+        "check": "Start the engine, test each feature on this device, and write a report.",
     }
     sub = {name: commands.add_parser(name, help=job, description=job, allow_abbrev=False) for name, job in jobs.items()}
     sub["run"].add_argument("text", nargs="?", metavar="PROMPT", help="The prompt, or - to read it from stdin.")
     sub["run"].add_argument("--json", action="store_true", help="Print each chunk as a line of JSON.")
     sub["run"].add_argument("--batch", metavar="FILE", help="Run a JSON Lines file of requests, or - for stdin.")
+    sub["check"].add_argument(
+        "--output", default="spout-check.json", metavar="FILE", help="The JSON report (default: spout-check.json)."
+    )
     sub["runpod"].add_argument("--stream", action="store_true", help="Take and give what RunPod's worker-vllm does.")
     for name, port in (("cog", 5000), ("serve", 8000)):
         sub[name].add_argument("--host", default="127.0.0.1", help="The address to listen on (default: 127.0.0.1).")
@@ -70,7 +74,7 @@ def _given(arguments: argparse.Namespace, names: Any) -> Json:
 def _request_fields(arguments: argparse.Namespace) -> Json:
     fields = _given(arguments, [*Request.model_fields, *ALIASES])
     for name, value in fields.items():
-        if name in _JSON_FIELDS or (name == "tool_choice" and value.startswith("{")):
+        if name in _JSON_FIELDS:
             fields[name] = parse_json(value, name)
     return fields
 
@@ -96,6 +100,10 @@ def _dispatch(arguments: argparse.Namespace, for_runpod: list[str]) -> int:
 
         print(prepare(settings, refresh=True).folder)
         return 0
+    if arguments.command == "check":
+        from .check import check
+
+        return check(settings, arguments.output)
     fields = _request_fields(arguments)
     if arguments.command == "chat":
         from .chat import chat
