@@ -9,15 +9,7 @@ import pytest
 import yaml
 
 from tests.support.models import CHAT, ROOT, assert_greedy
-from tests.support.processes import environment
-
-UV = [sys.executable, "-m", "uv"]
-
-
-def run(*command, **options):
-    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, **options)
-    assert done.returncode == 0, done.stderr
-    return done.stdout
+from tests.support.processes import UV, environment, run
 
 
 @pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.slow)])

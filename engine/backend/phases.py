@@ -19,7 +19,7 @@ PHASES = {
     "load": "loading the weights",
     "compile": "compiling the model and sizing the KV cache",
     "capture": "capturing CUDA graphs and warming up the kernels",
-    "warm-up": "answering a first request",
+    "warmup": "answering a first request",
 }
 _ANNOUNCEMENT = re.compile(r"^Spout's start enters its (\S+) phase at ([\d.]+)\.$", re.MULTILINE)
 _REMINDER_SECONDS = 30
@@ -53,7 +53,7 @@ class Phases:
 
     def finish(self) -> None:
         self.enter("")
-        times = ", ".join(f"{phase} {seconds:.1f}" for phase, seconds in self.seconds.items())
+        times = ", ".join(f"{phase} {seconds:.1f} s" for phase, seconds in self.seconds.items())
         log.info("Loaded in %.1f s: %s.", sum(self.seconds.values()), times)
 
 

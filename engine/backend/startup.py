@@ -88,7 +88,7 @@ class Startup:
         finally:
             (gc.enable if collecting else gc.disable)()
         self._log.silence()
-        self.phases.enter("warm-up")
+        self.phases.enter("warmup")
         return model
 
     async def _launch(self, arguments: Json, end_tokens: set[int], on_failure: Callable[[str], None]) -> "Model":

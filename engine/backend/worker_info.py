@@ -12,11 +12,11 @@ def describe_worker(worker: Any) -> Json:
     layers = list(worker.get_model().modules())
     return {
         "runner": "V2" if worker.use_v2_model_runner else "V1",
-        "linear_kernels": sorted({_kernel_name(layer) for layer in layers if isinstance(layer, LinearBase)}),
+        "linear_kernels": sorted({kernel_name(layer) for layer in layers if isinstance(layer, LinearBase)}),
         "attention": sorted({layer.attn_backend.get_name() for layer in layers if hasattr(layer, "impl")}),
     }
 
 
-def _kernel_name(layer: Any) -> str:
+def kernel_name(layer: Any) -> str:
     method = getattr(layer, "scheme", None) or layer.quant_method  # compressed-tensors has a scheme for each layer.
     return type(getattr(method, "kernel", method)).__name__

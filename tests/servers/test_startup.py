@@ -16,7 +16,7 @@ from engine.backend.phases import PHASES
 from engine.frontends.cli.probes import PROBES
 from tests.support import models
 from tests.support.models import CHAT, ROOT, assert_greedy
-from tests.support.processes import Server, environment, is_alive, spout, wait_for
+from tests.support.processes import SPOUT, Server, environment, is_alive, spout, wait_for
 from tests.support.runners import no_network
 
 OFFLINE = {"HF_HUB_OFFLINE": "1"}
@@ -65,7 +65,7 @@ def test_cog_starts_in_a_read_only_folder_with_a_long_tmpdir(tmp_path, long_tmpd
     (project / "weights").symlink_to(models.fetch(models.SETTINGS["model"]))
     project.chmod(0o555)
     variables = OFFLINE | {"TMPDIR": str(long_tmpdir), "COG_WEIGHTS": "weights"}
-    with Server("cog", "--port", "0", prefix=AS_A_USER, folder=project, variables=variables, model="") as cog:
+    with Server("cog", "--port", "0", command=AS_A_USER + SPOUT, folder=project, variables=variables, model="") as cog:
         assert_greedy(cog.predict_text(CHAT), CHAT)
     assert sorted(path.name for path in project.iterdir()) == ["predict.py", "weights"]
 
@@ -80,7 +80,7 @@ def test_a_vision_model_starts():
 def starting(**settings):
     """`spout run`, its core as soon as that exists, and a function that gives its stderr."""
     with tempfile.NamedTemporaryFile("w") as log:
-        command = [sys.executable, "-m", "engine", "run", "Hi"]
+        command = [*SPOUT, "run", "Hi"]
         with subprocess.Popen(command, env=environment(**settings), stderr=log) as process:
             children = psutil.Process(process.pid).children
             try:

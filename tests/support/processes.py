@@ -15,6 +15,16 @@ import psutil
 
 from . import models
 
+SPOUT = [sys.executable, "-m", "engine"]
+READY = r"Ready at (http://[\d.:]+)"
+UV = [sys.executable, "-m", "uv"]
+
+
+def run(*command, **options):
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, **options)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
 
 def environment(**settings):
     """The test model is in the cache by the time that a process starts, so none of them downloads it."""
@@ -24,7 +34,7 @@ def environment(**settings):
 
 
 def spout(*arguments, stdin=b"", variables=None, **settings):
-    command = [sys.executable, "-m", "engine", *map(str, arguments)]
+    command = [*SPOUT, *map(str, arguments)]
     done = subprocess.run(command, input=stdin, capture_output=True, env=environment(**settings) | (variables or {}))
     done.stdout, done.stderr = done.stdout.decode(), done.stderr.decode()
     return done
@@ -54,13 +64,13 @@ def is_alive(process):
 
 
 class Server:
-    def __init__(
-        self, *arguments, ready=r"Ready at (http://[\d.:]+)", variables=None, folder=None, prefix=(), **settings
-    ):
+    """A `spout` command, or with `command` and `url` any other. It is up once its log matches `ready`."""
+
+    def __init__(self, *arguments, command=SPOUT, url=None, ready=READY, variables=None, folder=None, **settings):
         self._log = tempfile.NamedTemporaryFile("r")  # noqa: SIM115
         with open(self._log.name, "a") as log:
             self.process = subprocess.Popen(
-                [*prefix, sys.executable, "-m", "engine", *arguments],
+                [*command, *arguments],
                 env=environment(**settings) | (variables or {}),
                 cwd=folder,
                 stdin=subprocess.DEVNULL,
@@ -74,7 +84,7 @@ class Server:
             self.__exit__()
             raise
         self.family += self.family[0].children(recursive=True)
-        self.url = re.search(ready, self.log)[1].replace("0.0.0.0", "127.0.0.1")
+        self.url = url or re.search(ready, self.log)[1].replace("0.0.0.0", "127.0.0.1")
         self.http = httpx.Client(base_url=self.url, timeout=300, limits=httpx.Limits(), trust_env=False)
 
     @property
