@@ -84,6 +84,36 @@ class Predictor(BasePredictor):
         stream: bool | None = Input(
             description="With messages, answer in OpenAI's JSON: in chunks if true, whole if false.", default=None
         ),
+        logprobs: int | None = Input(
+            description="Give each token's log-probability, and this many alternatives.", default=None, ge=0, le=20
+        ),
+        prompt_logprobs: int | None = Input(
+            description="The same, for the prompt's tokens.", default=None, ge=0, le=20
+        ),
+        logit_bias: dict | None = Input(
+            description="Token ids, and what to add to their logits, up to 100 either way.", default=None
+        ),
+        cache_salt: str | None = Input(
+            description="Only requests with the same salt share cached prompts.", default=None
+        ),
+        prompt_token_ids: list[int] | None = Input(description="A raw prompt as token ids.", default=None),
+        return_token_ids: bool = Input(description="Give the token ids of the prompt and the answer.", default=False),
+        allowed_token_ids: list[int] | None = Input(description="The only tokens that may be written.", default=None),
+        stop_token_ids: list[int] | None = Input(description="Tokens that end the answer.", default=None),
+        ignore_eos: bool = Input(description="Go on past the model's end tokens.", default=False),
+        include_stop_str_in_output: bool = Input(
+            description="Send the stop string that ends the answer.", default=False
+        ),
+        skip_special_tokens: bool = Input(description="Leave special tokens out of the text.", default=True),
+        add_special_tokens: bool = Input(description="Begin the prompt with BOS, if the model wants it.", default=True),
+        add_generation_prompt: bool = Input(
+            description="Open an assistant's turn after the last message.", default=True
+        ),
+        continue_final_message: bool = Input(
+            description="Go on with the last message, in place of a new turn.", default=False
+        ),
+        chat_template_kwargs: dict | None = Input(description="Variables for the chat template.", default=None),
+        parallel_tool_calls: bool = Input(description="Allow several tool calls in one answer.", default=True),
     ) -> ConcatenateIterator[str]:
         """Stream an answer. This returns a generator, as Cog would collect one that it yielded."""
         inputs = {name: value for name, value in locals().items() if name != "self"}

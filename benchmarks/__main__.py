@@ -9,7 +9,7 @@ from pathlib import Path
 
 from engine import Settings, SpoutError
 
-from . import ceiling, limits, report
+from . import ceiling, grammars, limits, neighbours, report
 from .compare import Runs, back_and_forth, measure, measure_paired
 from .dummy import write_dummy_model
 from .peers import BUILT_IN, Peer, built_in_peer, outside_peer
@@ -35,10 +35,18 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=64, help="output tokens a request")
     parser.add_argument("--ceiling", action="store_true", help="measure the front ends on a scripted token source")
     parser.add_argument("--limits", action="store_true", help="measure what large input costs")
+    parser.add_argument("--neighbours", action="store_true", help="measure what a demanding caller costs another")
+    parser.add_argument("--grammars", type=Path, metavar="FOLDER", help="compare grammar libraries on these schemas")
     parser.add_argument("--out", type=Path, default=Path("bench-results"))
     options = parser.parse_args()
     if options.limits:
         asyncio.run(limits.main(Settings(model=options.model).model_name, options.rounds))
+        return
+    if options.neighbours:
+        asyncio.run(neighbours.main(Settings(model=options.model), options.rounds))
+        return
+    if options.grammars:
+        grammars.main(Settings(model=options.model), options.grammars)
         return
     options.out.mkdir(parents=True, exist_ok=True)
     if options.ceiling:

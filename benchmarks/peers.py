@@ -19,15 +19,17 @@ import aiohttp
 import psutil
 
 from engine import Settings, SpoutError
-from engine.backend.arguments import engine_arguments, environment
-from engine.backend.startup import find_hardware
-from engine.request import Json
+from engine.backend.vllm.arguments import engine_arguments
+from engine.backend.vllm.environment import environment
+from engine.backend.vllm.hardware import find_hardware
+from engine.limits import Json
 from engine.settings import installed_device
 from engine.weights.fetch import prepare
 
-BUILT_IN = ("cog", "cog-ngram", "http", "vllm-same", "vllm-tuned", "vllm-default")
+BUILT_IN = ("cog", "cog-ngram", "http", "v1", "vllm-same", "vllm-tuned", "vllm-default")
 _NGRAM = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 2, "prompt_lookup_max": 4}
 Protocol = Literal["cog", "http", "openai"]
+_OUR_PROTOCOLS: dict[str, Protocol] = {"cog": "cog", "http": "http", "v1": "openai"}
 
 
 @dataclass(frozen=True)
@@ -55,10 +57,10 @@ def built_in_peer(kind: str, settings: Settings, name: str = "") -> Peer:
         return built_in_peer("cog", settings.model_copy(update={"engine_args": engine_args}), kind)
     device = installed_device()
     checkpoint = prepare(settings, device)
-    if kind in ("cog", "http"):
+    if protocol := _OUR_PROTOCOLS.get(kind):
         command = [sys.executable, "-m", "engine", "cog" if kind == "cog" else "serve", "--port", "{port}"]
         variables = {"SPOUT_MODEL": str(checkpoint.folder), "SPOUT_ENGINE_ARGS": json.dumps(settings.engine_args)}
-        return Peer(name or kind, "cog" if kind == "cog" else "http", command, variables)
+        return Peer(name or kind, protocol, command, variables)
 
     arguments: Json = {"model": checkpoint.folder, **settings.engine_args}
     variables = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
@@ -90,6 +92,7 @@ class Running:
     peer: Peer
     session: aiohttp.ClientSession
     launched: float
+    port: int
     process: psutil.Process | None = None
     log: str = ""
     model: str = ""
@@ -121,7 +124,7 @@ async def launch(peer: Peer) -> AsyncIterator[Running]:
     connector, timeout = aiohttp.TCPConnector(limit=0, force_close=True), aiohttp.ClientTimeout(total=900)
     url = f"{peer.url or f'http://127.0.0.1:{port}'}/"
     async with aiohttp.ClientSession(url, connector=connector, timeout=timeout, read_bufsize=2**22) as session:
-        server = Running(peer, session, time.perf_counter())
+        server = Running(peer, session, time.perf_counter(), port)
         if peer.url:
             yield server
             return

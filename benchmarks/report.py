@@ -42,7 +42,7 @@ def ratios(runs: Runs) -> Runs:
             for mine, theirs in zip(runs[ours], runs[other], strict=False)
         ]
         for ours, other in pairs
-        if ours != other and (ours == "cog" or not other.startswith(("vllm", "http")))
+        if ours != other and (ours == "cog" or not other.startswith(("vllm", "http", "v1")))
     }
 
 
@@ -63,7 +63,7 @@ def _plot(runs: Runs, model: str, path: Path) -> None:
     figure = Figure(figsize=(11, 1.3 + 0.35 * len(runs)), layout="constrained")
     figure.suptitle(f"{model}: output tokens/s (median and range)")
     panels = figure.subplots(1, len(STREAMS), sharey=True)
-    colours = ["tab:blue" if name.startswith(("cog", "http")) else "silver" for name in runs]
+    colours = ["tab:blue" if name.startswith(("cog", "http", "v1")) else "silver" for name in runs]
     for panel, streams in zip(panels, STREAMS, strict=True):
         rates = [[figures[f"tokens/s, {streams} streams"] for figures in rounds] for rounds in runs.values()]
         whiskers = [[median(r) - min(r) for r in rates], [max(r) - median(r) for r in rates]]

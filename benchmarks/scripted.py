@@ -4,16 +4,15 @@ A request's prompt is the rate to write at, in tokens a second; "0" is as fast a
 """
 
 import asyncio
-import sys
 from collections.abc import AsyncGenerator
 from itertools import cycle, islice
 from typing import Any
-from unittest.mock import AsyncMock, patch
+from unittest.mock import patch
 
 from transformers import AutoTokenizer
 
-from engine import Engine
-from engine.decoding.task import Task
+from engine import Engine, Request
+from engine.backend.protocol import DecodeParams, Step
 from engine.frontends.cli.main import main
 from engine.model import Model
 from engine.weights.fetch import prepare
@@ -24,19 +23,20 @@ TEXT = "The keeper climbed the stairs, lit the lamp 🔦 and wrote:\n# Notes\nUs
 class ScriptedBackend:
     context = 2**20
     busy = False
+    progress = 0
 
     def __init__(self, script: list[int]) -> None:
         self._script = script
 
-    async def tokens(self, task: Task) -> AsyncGenerator[list[int], None]:
-        rate = float(task.request.prompt) if task.request.prompt.isdigit() else 0
+    async def tokens(self, params: DecodeParams) -> AsyncGenerator[Step, None]:
+        rate = float(params.request.prompt) if params.request.prompt.isdigit() else 0
         loop = asyncio.get_running_loop()
         began = loop.time()
-        for count, token in enumerate(islice(cycle(self._script), task.max_tokens)):
+        for count, token in enumerate(islice(cycle(self._script), params.max_tokens)):
             await asyncio.sleep(began + count / rate - loop.time() if rate else 0)
-            yield [token]
+            yield Step([token])
 
-    def check(self, task: Task) -> None:
+    def check(self, request: Request) -> None:
         """Nothing is refused."""
 
     def halt(self, reason: str) -> None:
@@ -46,16 +46,15 @@ class ScriptedBackend:
         """There is nothing to release."""
 
 
-def _start(engine: Engine, metrics: bool) -> None:
+def _load(engine: Engine, metrics: bool) -> Model:
     tokenizer = AutoTokenizer.from_pretrained(prepare(engine.settings).folder)
-    engine.model = Model(engine.settings, tokenizer, len(tokenizer), ())
+    model = Model(engine.settings, tokenizer, len(tokenizer), ())
     backend: Any = ScriptedBackend(tokenizer.encode(TEXT, add_special_tokens=False))
-    engine.model.backend = backend
+    model.backend = backend
+    return model
 
 
-patch.object(Engine, "_start", _start).start()
+patch.object(Engine, "_load", _load).start()
 
 if __name__ == "__main__":
-    if sys.argv[1] == "serve":
-        patch("engine.frontends.openai.api.OpenAI", return_value=AsyncMock()).start()
     main()

@@ -1,8 +1,11 @@
 """Spout: an open LLM as a stream of text, on vLLM."""
 
+from . import compat
 from .core import Engine
+from .errors import EngineError, RequestError, SetupError, SpoutError
 from .jobs import Event, Job, JobQueue
-from .request import Chunk, EngineError, Request, RequestError, SetupError, SpoutError, Summary
+from .outputs import Chunk, Summary, TokenLogprob
+from .request import Request
 from .settings import Settings
 from .stream import Stream
 
@@ -20,4 +23,7 @@ __all__ = [
     "SpoutError",
     "Stream",
     "Summary",
+    "TokenLogprob",
 ]
+
+compat.install()

@@ -3,25 +3,28 @@
 import asyncio
 import atexit
 import logging
+import threading
 import time
-from collections.abc import Callable, Coroutine
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import aclosing, nullcontext
+from collections.abc import Callable, Coroutine, Sequence
+from concurrent.futures import Future
+from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
+from .errors import EngineError, RequestError, SpoutError
+from .health import Activity, Watchdog
+from .limits import MAX_CHOICES, MAX_PROMPT_LOGPROBS, MAX_REPEATED_TOKENS
 from .loop import LoopThread
-from .request import RAW_TEMPLATE, Chunk, EngineError, Request, SpoutError, Summary, ToolCall
+from .outputs import Chunk
+from .request import Request
+from .scheduling import FairQueue, InputThreads
 from .settings import Settings
 from .stream import Stream, ajoin, join
 
 if TYPE_CHECKING:
-    from .model import Model, Plan
+    from .model import Model, PreparedRequest
 
 log = logging.getLogger("spout")
 T = TypeVar("T")
-
-# Tokenising takes about 150 bytes of memory a character, so larger prompts go one at a time.
-_HUGE_PROMPT = 256 * 2**10
 
 
 class Engine:
@@ -37,32 +40,47 @@ class Engine:
         self.problem: str | None = None
         """Why the engine takes no requests, or None while it is healthy."""
         self._closed = False
+        self._failing = threading.Lock()
         self._streams: set[Stream] = set()
-        self._slots = asyncio.Semaphore(self.settings.max_concurrency)
-        self._mix_slots = asyncio.Semaphore(self.settings.max_mixes)
-        self._huge_prompts = ThreadPoolExecutor(1)
+        self._slots = FairQueue(self.settings.max_concurrency)
+        self._mix_slots = FairQueue(self.settings.max_mixes)
+        self._running = self._steps = self._prepared = 0  # For the watchdog.
+        self._input_threads = InputThreads()
         self._thread = LoopThread("spout-engine")
-        self.startup_phases: dict[str, float] = {}
-        """How many seconds each phase of the start took."""
         try:
-            self._start(metrics)
+            self.model = self._load(metrics)
         except BaseException:
-            self.close()
+            self._thread.close()
             raise
+        self._watchdog = Watchdog(self._activity, self.settings.stall_timeout, self._on_failure)
         atexit.register(self.close)
 
     def stream(self, request: Request | str, *, interval: float = 0.0) -> Stream:
         """Start an answer. With `interval`, chunks after the first come at least that many seconds apart."""
-        request = Request(request) if isinstance(request, str) else request
-        stream = Stream(interval)
-        self._streams.add(stream)
+        return self.stream_choices([Request(request) if isinstance(request, str) else request], interval=interval)[0]
+
+    def stream_choices(self, requests: Sequence[Request], n: int = 1, *, interval: float = 0.0) -> list[Stream]:
+        """Start `n` answers to each request. They queue as one caller, and cancelling any of them cancels all."""
+        if not 0 < n * len(requests) <= MAX_CHOICES:
+            raise RequestError("n", f"times the number of prompts should be from 1 to {MAX_CHOICES}")
+        if any((request.seed or 0) + n > 2**63 for request in requests):  # A GPU keeps a seed in 64 bits.
+            raise RequestError("seed", f"plus n should be at most {2**63}")
+        streams = [Stream(interval) for _ in range(n * len(requests))]
+        self._streams.update(streams)
         if problem := self.problem:
-            self._streams.discard(stream)
+            self._streams.difference_update(streams)
             raise EngineError(problem)
-        running = self.submit(self._serve(request, stream, time.perf_counter()))
-        running.add_done_callback(lambda _: self._streams.discard(stream))
-        stream.bind(running.cancel)
-        return stream
+
+        def forget(_: object) -> None:
+            for stream in streams:
+                stream.cancel()  # This does nothing to one that has ended.
+            self._streams.difference_update(streams)
+
+        serving = self.submit(self._serve(requests, streams, time.perf_counter()))
+        serving.add_done_callback(forget)
+        for stream in streams:
+            stream.bind(serving.cancel)
+        return streams
 
     def generate(self, request: Request | str) -> Chunk:
         """The whole answer, as one chunk with its summary."""
@@ -71,29 +89,52 @@ class Engine:
     async def agenerate(self, request: Request | str) -> Chunk:
         return await ajoin(self.stream(request))
 
+    def tokenize(self, request: Request | str) -> list[int]:
+        """The ids that the model would get for a request's prompt."""
+        return self.model.prompter.tokenize(Request(request) if isinstance(request, str) else request)
+
+    def detokenize(self, tokens: Sequence[int], skip_special_tokens: bool = False) -> str:
+        self.model.check_token_ids("tokens", tokens)
+        return str(self.model.tokenizer.backend_tokenizer.decode(list(tokens), skip_special_tokens))
+
+    @property
+    def context(self) -> int:
+        """The most tokens that a prompt and its answer can have together."""
+        return self.model.backend.context
+
+    @property
+    def startup_phases(self) -> dict[str, float]:
+        """How many seconds each phase of the start took."""
+        return self.model.startup_phases
+
     @property
     def active_requests(self) -> int:
-        """Requests that are running or waiting for a slot."""
+        """Answers that are running or waiting for a slot."""
         return len(self._streams)
 
     @property
     def busy(self) -> bool:
-        """Whether any request is under way, those of the OpenAI routes included."""
+        """Whether any request is under way, here or still in vLLM."""
         return bool(self._streams) or self.model.backend.busy
 
     def submit(self, coroutine: Coroutine[Any, Any, T]) -> Future[T]:
-        """Run a coroutine on the engine's loop, the only place where vLLM's client may be used."""
+        """Run a coroutine on the engine's loop, the only place where the backend may be used."""
         return asyncio.run_coroutine_threadsafe(coroutine, self._thread.loop)
 
-    async def off_loop(self, work: Callable[[], T], characters: int) -> T:
-        """Do work that tokenises this much text in a thread, where it can't hold up the streams."""
-        return await self._thread.loop.run_in_executor(self._huge_prompts if characters > _HUGE_PROMPT else None, work)
+    async def run_in_thread(self, work: Callable[[], T], characters: int) -> T:
+        """Do work on an input of about this size in a thread, where it can't hold up the streams."""
+        return await self._input_threads.run(work, characters)
+
+    off_loop = run_in_thread  # Its released name.
 
     def halt(self, reason: str) -> None:
         """Take no more requests, and fail those that are running with `reason`."""
         self.problem = self.problem or reason
-        for stream in self._streams.copy():
-            stream.fail(EngineError(self.problem))
+        streams = self._streams.copy()
+        for stream in streams:  # First all of them end, as stopping one cancels the other choices of its caller.
+            stream.finish(EngineError(self.problem))
+        for stream in streams:
+            stream.abort()
         self.model.backend.halt(self.problem)
 
     def close(self) -> None:
@@ -102,11 +143,10 @@ class Engine:
             return
         self._closed = True
         atexit.unregister(self.close)
-        if hasattr(self, "model"):  # A start that failed has none.
-            self.halt("The engine was closed.")
-            self.submit(self.model.backend.close()).result()
-        self._thread.close()
-        self._huge_prompts.shutdown(cancel_futures=True)
+        self._watchdog.close()
+        self.halt("The engine was closed.")
+        self._thread.close(self.model.backend.close())
+        self._input_threads.close()
 
     def __enter__(self) -> Self:
         return self
@@ -114,58 +154,70 @@ class Engine:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _start(self, metrics: bool) -> None:
-        from .backend.startup import Startup
+    def _load(self, metrics: bool) -> "Model":
+        from .model import load_model
 
-        with Startup(self.settings, self._thread) as startup:
-            self.model: Model = startup.load(self._on_failure, metrics)
-            # Warms the sampler up, and fails now if it would later.
-            self.generate(Request("Hello", max_new_tokens=2, prompt_template=RAW_TEMPLATE))
-        self.startup_phases = startup.phases.seconds
+        return load_model(self.settings, self._thread.loop, self._on_failure, metrics)
+
+    async def _serve(self, requests: Sequence[Request], streams: list[Stream], arrived: float) -> None:
+        n, caller = len(streams) // len(requests), streams[0]
+        try:
+            prepared = await self._prepare(requests, n)
+            async with asyncio.TaskGroup() as choices:
+                for index, stream in enumerate(streams):
+                    choices.create_task(self._answer(prepared[index // n], index % n, stream, caller, arrived))
+        except* SpoutError as errors:
+            for stream in streams:
+                stream.finish(errors.exceptions[0])
+        except* Exception as errors:
+            log.exception("A request failed unexpectedly.")
+            for stream in streams:
+                stream.finish(SpoutError(f"The request failed with an internal {type(errors.exceptions[0]).__name__}."))
+
+    async def _prepare(self, requests: Sequence[Request], n: int) -> list["PreparedRequest"]:
+        try:
+            size = sum(request.characters for request in requests)
+            prepared = await self.run_in_thread(lambda: [self.model.prepare(request) for request in requests], size)
+            _check_totals(prepared, n)
+            for one in prepared:
+                await self.model.compile(one)
+        except SpoutError:
+            self._prepared += 1
+            raise
+        self._prepared += 1
+        return prepared
+
+    async def _answer(
+        self, prepared: "PreparedRequest", choice: int, stream: Stream, caller: object, arrived: float
+    ) -> None:
+        mix_slot = self._mix_slots.slot(caller) if prepared.params.request.mixes else nullcontext()
+        async with mix_slot, self._slots.slot(caller):
+            stream.start()
+            self._running += 1
+            try:
+                stream.finish(await self.model.generate(prepared, choice, stream, arrived, self._count_step))
+            finally:
+                self._running -= 1
+
+    def _count_step(self) -> None:
+        self._steps += 1
+
+    def _activity(self) -> dict[str, Activity]:
+        return {
+            "generation": Activity(self._running > 0, self._steps + self.model.backend.progress),
+            "preparing requests": Activity(bool(self._streams) and not self._running, self._prepared + self._steps),
+        }
 
     def _on_failure(self, cause: str) -> None:
-        if not self.problem:
+        if not self.problem and hasattr(self, "model") and self._failing.acquire(blocking=False):
             self.halt(cause)
             self.failure.set_result(cause)
 
-    async def _serve(self, request: Request, stream: Stream, arrived: float) -> None:
-        try:
-            async with self._mix_slots if request.mixes else nullcontext():
-                plan = await self.off_loop(lambda: self.model.plan(request), request.characters)
-                async with self._slots:
-                    stream.start()
-                    stream.finish(await self._answer(plan, stream, arrived))
-        except SpoutError as error:
-            stream.finish(error)
-        except Exception as error:
-            log.exception("A request failed unexpectedly.")
-            stream.finish(SpoutError(f"The request failed with an internal {type(error).__name__}."))
 
-    async def _answer(self, plan: "Plan", stream: Stream, arrived: float) -> Chunk:
-        task, text = plan.task, plan.text
-        withheld: list[str] = []
-        # Tool calls are found in the whole answer, so none of it can go out before the end.
-        write = withheld.append if task.request.offers_tools else stream.write
-        first_token, ended = 0.0, False
-        async with aclosing(plan.steps) as steps:
-            async for tokens in steps:
-                first_token = first_token or time.perf_counter()
-                ended = tokens[-1] in task.end_tokens
-                write(text.push(tokens[:-1] if ended else tokens))
-                if ended or text.stopped:
-                    break
-        count = text.tokens + (ended and not text.stopped)
-        rest = text.finish()
-        calls: tuple[ToolCall, ...] = ()
-        if task.request.offers_tools:
-            rest, calls = await asyncio.to_thread(plan.structure.split, "".join(withheld) + rest)
-        summary = Summary(
-            finish_reason="tool_calls" if calls else "stop" if ended or text.stopped else "length",
-            prompt_tokens=plan.prompt_tokens,
-            completion_tokens=count,
-            seed=task.seed,
-            time_to_first_token=first_token - arrived,
-            tokens_per_second=count / (time.perf_counter() - arrived),
-            dropped_messages=plan.dropped_messages,
-        )
-        return Chunk(rest, summary, calls)
+def _check_totals(prepared: list["PreparedRequest"], n: int) -> None:
+    """The limits on all the answers of one call together."""
+    prompts = [(len(one.input.sequences[0]), one.params.request.prompt_logprobs) for one in prepared]
+    if (n - 1) * max(length for length, _ in prompts) > MAX_REPEATED_TOKENS:
+        raise RequestError("n", f"would repeat the prompt past the limit of {MAX_REPEATED_TOKENS:,} tokens")
+    if n * sum(length * (1 + count) for length, count in prompts if count is not None) > MAX_PROMPT_LOGPROBS:
+        raise RequestError("prompt_logprobs", f"would give more than the limit of {MAX_PROMPT_LOGPROBS:,} values")

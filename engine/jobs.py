@@ -10,7 +10,10 @@ from threading import RLock
 from typing import Literal, Self
 
 from .core import Engine
-from .request import Request, SpoutError, Summary, ToolCall
+from .errors import SpoutError
+from .messages import ToolCall
+from .outputs import Chunk, Summary
+from .request import Request
 from .stream import Stream
 
 Stage = Literal["queued", "prefill", "streaming", "done"]
@@ -41,6 +44,8 @@ class Event:
     tool_calls: tuple[ToolCall, ...] = ()
     error: SpoutError | None = None
     cancelled: bool = False
+    chunk: Chunk | None = None
+    """The chunk that this event stands for, with any ids and log-probabilities. Each chunk is on one event."""
 
 
 class JobQueue:
@@ -121,9 +126,9 @@ class JobQueue:
             self._with_model.add(job)
             self._inbox.put(Event(job, "prefill"))
         if chunk and chunk.text:
-            self._inbox.put(Event(job, "streaming", chunk.text))
+            self._inbox.put(Event(job, "streaming", chunk.text, chunk=None if chunk.summary else chunk))
         if chunk and chunk.summary:
-            end = Event(job, "done", summary=chunk.summary, tool_calls=chunk.tool_calls)
+            end = Event(job, "done", summary=chunk.summary, tool_calls=chunk.tool_calls, chunk=chunk)
         if end:
             self._inbox.put(end)
             self._with_model.discard(job)

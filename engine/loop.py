@@ -2,8 +2,9 @@
 
 import asyncio
 import threading
-import time
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Coroutine
+from concurrent.futures import ThreadPoolExecutor, wait
+from typing import Any
 
 # A loop that is stuck in a blocking call can't be ended. Its thread is a daemon, and is left after this long.
 _JOIN_SECONDS = 5
@@ -17,12 +18,10 @@ class LoopThread:
         self._thread = threading.Thread(target=self._run, name=name, daemon=True)
         self._thread.start()
 
-    def cpu_seconds(self) -> float:
-        """The CPU time that the loop's thread has used."""
-        return time.clock_gettime(time.pthread_getcpuclockid(self._thread.ident or 0))
-
-    def close(self) -> None:
-        """Cancel the loop's tasks, and wait for its threads."""
+    def close(self, last: Coroutine[Any, Any, None] | None = None) -> None:
+        """Run `last`, cancel the loop's tasks, and wait for its threads."""
+        if last:
+            wait([asyncio.run_coroutine_threadsafe(last, self.loop)], _JOIN_SECONDS)
         self.loop.call_soon_threadsafe(self.loop.stop)
         self._thread.join(_JOIN_SECONDS)
         self._executor.shutdown(cancel_futures=True)

@@ -1,31 +1,43 @@
-"""A loaded model's parts, and the plan that they make for a request."""
+"""A loaded model's parts, put together: it prepares a request, and then generates its answers."""
 
-from collections.abc import AsyncGenerator, Iterable
-from dataclasses import dataclass
+import asyncio
+import time
+from collections.abc import AsyncGenerator, Callable, Iterable
+from contextlib import aclosing
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-from .backend.client import Backend
-from .decoding.heal import heal, reopen
+from .backend.protocol import Backend, DecodeParams, Step
+from .backend.vllm.hardware import find_hardware
+from .backend.vllm.parsers import choose_parser, load_parser
+from .backend.vllm.startup import Startup
+from .compat import released_names
+from .decoding.answer import Answer, token_logprobs
+from .decoding.heal import HealingPrefix, heal, remove_last_token
 from .decoding.mix import mix
-from .decoding.task import Task
-from .prompt import Prompter
-from .request import Request, RequestError, settle_seed
-from .settings import DEFAULT_SYSTEM_PROMPTS, Settings
-from .structured import Structure, choose_parser
-from .text import TextStage
-from .vocabulary import Vocabulary
+from .decoding.output_format import OutputFormat
+from .decoding.text import Detokenizer
+from .decoding.vocabulary import Vocabulary
+from .errors import RequestError
+from .limits import MAX_STOP_TOKENS
+from .outputs import Chunk, Summary, TokenLogprob
+from .prompt.prompter import ModelInput, Prompter
+from .request import Request, settle_seed
+from .settings import DEFAULT_SYSTEM_PROMPTS, Settings, installed_device
+from .stream import Stream
+
+__getattr__ = released_names(__name__)
 
 
-@dataclass(frozen=True)
-class Plan:
-    """A request that has passed every check. Nothing runs until `steps` is iterated."""
+@dataclass
+class PreparedRequest:
+    """A request that has been tokenised and checked. All of its choices share this."""
 
-    task: Task
-    steps: AsyncGenerator[list[int], None]
-    text: TextStage
-    structure: Structure
-    prompt_tokens: int
-    dropped_messages: int
+    input: ModelInput
+    params: DecodeParams
+    output_format: OutputFormat
+    healing: HealingPrefix | None
+    prompt_logprobs: list[TokenLogprob] | None = None
 
 
 class Model:
@@ -40,42 +52,131 @@ class Model:
         self.prompter = Prompter(tokenizer, settings.template, end_tokens, DEFAULT_SYSTEM_PROMPTS.get(self.name, ""))
         template = self.prompter.template
         self.tool_parser = choose_parser(template.source, template.takes_tools, settings.tool_parser)
+        self.startup_phases: dict[str, float] = {}
 
     def known(self, tokens: Iterable[int]) -> frozenset[int]:
         """Some checkpoints name an end token that their model doesn't have."""
         return frozenset(token for token in tokens if 0 <= token < self.vocabulary_size)
 
-    def plan(self, request: Request) -> Plan:
-        structure = Structure(request, self.tool_parser, self.tokenizer)
-        prompt = self.prompter.prepare(request, self.backend.context)
-        if max(map(max, prompt.sequences)) >= self.vocabulary_size:
+    def check_token_ids(self, field: str, tokens: Iterable[int]) -> None:
+        """vLLM's worker would crash on an id outside the vocabulary."""
+        if not all(0 <= token < self.vocabulary_size for token in tokens):
+            raise RequestError(field, f"has a token id outside the vocabulary of {self.vocabulary_size}")
+
+    def prepare(self, request: Request) -> PreparedRequest:
+        """This can take a while, so call it in a thread."""
+        for field in ("prompt_token_ids", "logit_bias", "allowed_token_ids", "stop_token_ids"):
+            self.check_token_ids(field, getattr(request, field) or ())
+        self.backend.check(request)
+        output_format = output_format_for(request, self.tool_parser, self.tokenizer)
+        model_input = self.prompter.prepare(request, self.backend.context)
+        if max(map(max, model_input.sequences)) >= self.vocabulary_size:
             raise RequestError("prompt", "has a token that the tokenizer knows and the model doesn't")
-        room = self.backend.context - max(map(len, prompt.sequences))
+        if len(model_input.end_tokens - self.prompter.end_tokens) > MAX_STOP_TOKENS:
+            raise RequestError("stop_token_ids", f"and the tokens in stop are past the limit of {MAX_STOP_TOKENS}")
+        room = self.backend.context - max(map(len, model_input.sequences))
         if request.min_tokens > room:
             raise RequestError("min_tokens", f"is {request.min_tokens}, but the context has room for only {room}")
-        task = Task(
+        params = DecodeParams(
             request=request,
-            sequences=prompt.sequences,
+            sequences=model_input.sequences,
             max_tokens=min(request.max_new_tokens, room),
             min_tokens=request.min_tokens,
             seed=settle_seed(request.seed),
-            end_tokens=self.known(prompt.end_tokens),
-            schema=structure.schema,
+            end_tokens=self.known(model_input.end_tokens),
         )
-        self.backend.check(task)
-
-        wound = None
+        healing = None
         if request.token_healing:
-            task, wound = reopen(task, self.vocabulary, self.prompter.control_tokens)
-        if request.mixes:
-            steps = mix(self.backend, task, wound)
-        else:
-            steps = heal(self.backend, task, wound) if wound else self.backend.tokens(task)
-        text = TextStage(
-            # Some families mark a tool call with a special token.
-            self.vocabulary.pieces_with_special if request.offers_tools else self.vocabulary.pieces,
-            prompt.stops,
-            healed=wound.removed if wound else b"",
-            strip_space=self.vocabulary.pads_start and not request.prompt_template and not wound,
+            params, healing = remove_last_token(params, self.vocabulary, self.prompter.control_tokens)
+        return PreparedRequest(model_input, params, output_format, healing)
+
+    async def compile(self, prepared: PreparedRequest) -> None:
+        """Add the grammar, if the request needs one."""
+        if (schema := prepared.output_format.schema) is not None:
+            compiled = await self.backend.compile_schema(schema, prepared.output_format.field)
+            prepared.params = replace(prepared.params, schema=compiled)
+
+    async def generate(
+        self, prepared: PreparedRequest, choice: int, stream: Stream, arrived: float, on_step: Callable[[], object]
+    ) -> Chunk:
+        """Write one answer to `stream`, and return its last chunk. Each further choice takes the next seed."""
+        params = replace(prepared.params, seed=prepared.params.seed + choice)
+        request, prompt = params.request, prepared.input.sequences[0]
+        if request.return_token_ids:
+            stream.attach("prompt_token_ids", prompt)
+        if request.prompt_logprobs is not None:
+            stream.attach("prompt_logprobs", await self._score_prompt(prepared, request.prompt_logprobs))
+        answer = Answer(params, self._detokenizer(prepared), prepared.output_format)
+        first_token = 0.0
+        async with aclosing(self._steps(params, prepared.healing)) as steps:
+            async for step in steps:
+                on_step()
+                first_token = first_token or time.perf_counter()
+                before = answer.tokens
+                text = answer.push(step)
+                if request.return_token_ids:  # Tokens after a stop string are not part of the answer.
+                    stream.attach("token_ids", step.tokens[: answer.tokens - before])
+                if step.logprobs:
+                    stream.attach("logprobs", token_logprobs(step.logprobs[: answer.tokens - before], self.vocabulary))
+                stream.write(text)
+                if answer.ended:
+                    break
+        text, calls = await answer.finish()
+        summary = Summary(
+            finish_reason="tool_calls" if calls else "stop" if answer.ended else "length",
+            prompt_tokens=len(prompt),
+            completion_tokens=answer.tokens,
+            seed=params.seed,
+            time_to_first_token=first_token - arrived,
+            tokens_per_second=answer.tokens / (time.perf_counter() - arrived),
+            dropped_messages=prepared.input.dropped_messages,
         )
-        return Plan(task, steps, text, structure, len(prompt.sequences[0]), prompt.dropped_messages)
+        return Chunk(text, summary, calls, stop_reason=answer.stop_reason)
+
+    def _steps(self, params: DecodeParams, healing: HealingPrefix | None) -> AsyncGenerator[Step, None]:
+        if params.request.mixes:
+            return mix(self.backend, params, healing)
+        return heal(self.backend, params, healing) if healing else self.backend.tokens(params)
+
+    def _detokenizer(self, prepared: PreparedRequest) -> Detokenizer:
+        request, healing = prepared.params.request, prepared.healing
+        # Some families mark a tool call with a special token.
+        special = request.offers_tools or not request.skip_special_tokens
+        new_turn = request.is_chat and not request.continue_final_message and not healing
+        return Detokenizer(
+            self.vocabulary.pieces_with_special if special else self.vocabulary.pieces,
+            prepared.input.stops,
+            healed=healing.removed if healing else b"",
+            strip_space=self.vocabulary.pads_start and new_turn,
+        )
+
+    async def _score_prompt(self, prepared: PreparedRequest, count: int) -> list[TokenLogprob]:
+        """A pass of its own, so that it is the same with healing and mixing. The answer reuses its KV cache."""
+        if prepared.prompt_logprobs is None:
+            ids = prepared.input.sequences[0]
+            positions = await self.backend.prompt_logprobs(ids, count, prepared.params.request.cache_salt)
+            first = TokenLogprob(ids[0], self.vocabulary.pieces_with_special[ids[0]])
+            prepared.prompt_logprobs = [first, *await asyncio.to_thread(token_logprobs, positions, self.vocabulary)]
+        return prepared.prompt_logprobs
+
+
+def output_format_for(request: Request, parser: str | None, tokenizer: Any) -> OutputFormat:
+    return OutputFormat(request, load_parser(parser, tokenizer) if request.offers_tools else None)
+
+
+def load_model(
+    settings: Settings, loop: asyncio.AbstractEventLoop, on_failure: Callable[[str], None], metrics: bool
+) -> Model:
+    """Start the backend on `loop`, which runs in another thread. `on_failure` is told if it later dies."""
+    with Startup(settings, loop) as startup:
+        model, backend = startup.load(lambda *parts: Model(settings, *parts), on_failure, metrics)
+        model.backend = backend
+    model.startup_phases = startup.phases.seconds
+    return model
+
+
+def describe_hardware() -> dict[str, Any]:
+    """What is known about the device, which needs no model."""
+    return {
+        name: value for name, value in asdict(find_hardware(installed_device())).items() if value not in ("", 0, (0, 0))
+    }

@@ -1,102 +1,34 @@
-"""What goes in and what comes out, with the defaults and limits that every front end shares."""
+"""What goes in: the fields, defaults and rules that every front end shares."""
 
-import json
-import re
 import secrets
-from collections.abc import Mapping, Sized
-from dataclasses import asdict, dataclass
-from typing import Annotated, Any, Literal, Self
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, field_validator, model_validator
 
-MAX_TEXT_BYTES = 4 * 2**20
-MAX_MESSAGES = 10_000
-MAX_STOPS = 64
-MAX_STOP_LENGTH = 1024
-MAX_JSON_DEPTH = 64
-MAX_JSON_VALUES = 250_000
-MAX_TOOLS = 128
-MAX_SCHEMA_BYTES = 64 * 2**10
-# A grammar spells counts such as `maxItems` out, so a few bytes of schema could cost the engine gigabytes.
-MAX_SCHEMA_COUNT = 4096
-# JSON's escapes triple the size of most scripts, so a body may be larger than its text.
-MAX_BODY_BYTES = 4 * MAX_TEXT_BYTES
+from .compat import released_names
+from .errors import RequestError
+from .limits import (
+    MAX_LISTED_TOKENS,
+    MAX_LOGPROBS,
+    MAX_STOP_LENGTH,
+    MAX_STOP_TOKENS,
+    MAX_STOPS,
+    MAX_TOOLS,
+    Json,
+    check_size,
+    parse_json,
+)
+from .messages import Message, Tool
+
+__getattr__ = released_names(__name__)
+
 RAW_TEMPLATE = "{prompt}"
 ALIASES = {"max_tokens": "max_new_tokens", "max_completion_tokens": "max_new_tokens", "stop_sequences": "stop"}
 
-Json = dict[str, Any]
-
-_JSON_STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"?')
-
-
-class SpoutError(Exception):
-    """An error whose message is written for the user."""
-
-
-class RequestError(SpoutError):
-    """The request can't be served; `field` names the part at fault."""
-
-    def __init__(self, field: str, problem: str) -> None:
-        super().__init__(field, problem)
-        self.field = field
-        self.problem = problem
-
-    def __str__(self) -> str:
-        return f"{self.field}: {self.problem}"
-
-
-class SetupError(SpoutError):
-    """The engine can't start with these settings or weights."""
-
-
-class EngineError(SpoutError):
-    """The engine died, stalled or was closed."""
-
-
-def parse_json(text: str | bytes, field: str) -> Any:
-    """Parse a caller's JSON, blaming `field` if it isn't any."""
-    if len(text) > MAX_JSON_VALUES:  # Millions of tiny values would take seconds, and far more memory, to build.
-        data = text.encode(errors="replace") if isinstance(text, str) else text
-        frame = _JSON_STRING.sub(b"", data, count=2 * MAX_JSON_VALUES)
-        if frame.count(b",") > MAX_JSON_VALUES or frame.count(b"[") + frame.count(b"{") > MAX_JSON_VALUES:
-            raise RequestError(field, f"is past the limit of {MAX_JSON_VALUES:,} values")
-    try:
-        return json.loads(text)
-    except RecursionError:
-        raise RequestError(field, f"nests deeper than the limit of {MAX_JSON_DEPTH} levels") from None
-    except ValueError as error:
-        raise RequestError(field, f"is not valid JSON: {error}") from None
-
-
-def check_body_size(data: Sized, field: str) -> None:
-    if len(data) > MAX_BODY_BYTES:
-        raise RequestError(field, f"is past the limit of {MAX_BODY_BYTES // 2**20} MiB")
-
-
-def check_size(fields: Mapping[str, Any]) -> None:
-    """Refuse input past the limits, in time that the limits bound."""
-    text_bytes = values = 0
-    for field, value in fields.items():
-        if field in ("messages", "history") and isinstance(value, list) and len(value) > MAX_MESSAGES:
-            raise RequestError(field, f"has {len(value):,} items; the limit is {MAX_MESSAGES:,}")
-        pending = [(value, 1), (field, 1)]
-        while pending:
-            item, depth = pending.pop()
-            if isinstance(item, str):
-                try:
-                    text_bytes += len(item[: MAX_TEXT_BYTES + 1].encode())
-                except UnicodeEncodeError:
-                    raise RequestError(ascii(field)[1:-1], "is not valid Unicode: it has a lone surrogate") from None
-                if text_bytes > MAX_TEXT_BYTES:
-                    raise RequestError(field[:64], "takes the request past the limit of 4 MiB of text")
-            elif isinstance(item, dict | list | tuple):
-                values += len(item)
-                if depth > MAX_JSON_DEPTH:
-                    raise RequestError(field, f"nests deeper than the limit of {MAX_JSON_DEPTH} levels")
-                if values > MAX_JSON_VALUES:
-                    raise RequestError(field, f"takes the request past the limit of {MAX_JSON_VALUES:,} values")
-                children = [*item, *item.values()] if isinstance(item, dict) else item
-                pending.extend((child, depth + 1) for child in children)
+# Templating one message takes about as long as tokenising this many characters.
+_MESSAGE_COST = 256
 
 
 def field_error(error: ValidationError, *within: str, spelling: Mapping[str, str] | None = None) -> RequestError:
@@ -127,73 +59,8 @@ def _refuse_bool(value: Any) -> Any:
 
 Integer = Annotated[int, BeforeValidator(_refuse_bool)]
 Number = Annotated[float, BeforeValidator(_refuse_bool)]
+TokenId = Annotated[Integer, Field(ge=0)]
 StopString = Annotated[str, Field(min_length=1, max_length=MAX_STOP_LENGTH)]
-
-
-class Function(BaseModel):
-    """A function that the model may call."""
-
-    model_config = ConfigDict(extra="forbid")
-
-    name: str = Field(pattern=r"^[A-Za-z0-9_.-]{1,64}$")
-    description: str | None = None
-    parameters: Json | None = None
-    strict: bool | None = None
-
-
-class Tool(BaseModel):
-    """An entry of OpenAI's `tools`."""
-
-    model_config = ConfigDict(extra="forbid")
-
-    type: Literal["function"] = "function"
-    function: Function
-
-
-class FunctionCall(BaseModel):
-    """A function's name, and its arguments as JSON text."""
-
-    name: str
-    arguments: str
-
-
-class ToolCall(BaseModel):
-    """A call that the model made, in OpenAI's form."""
-
-    id: str = ""
-    type: Literal["function"] = "function"
-    function: FunctionCall
-
-
-class Message(BaseModel):
-    """One turn of a conversation, in OpenAI's form."""
-
-    role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str = ""
-    name: str | None = None
-    tool_calls: list[ToolCall] | None = None
-    tool_call_id: str | None = None
-
-    @model_validator(mode="before")
-    @classmethod
-    def _join_parts(cls, data: Any) -> Any:
-        if not isinstance(data, dict):
-            return data
-        # Clients send an answer back whole, with its empty `refusal` and `annotations`.
-        if unknown := [name for name, value in data.items() if value and name not in cls.model_fields]:
-            raise ValueError(f"has {str(unknown[0])[:64]}, which is not a field of a message")
-        content = data.get("content")
-        if content is None and not data.get("tool_calls"):
-            raise ValueError("needs content")
-        if isinstance(content, list):
-            if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in content):
-                raise ValueError("content can hold only text parts")
-            content = "\n".join(part["text"] for part in content)
-        return {**data, "content": "" if content is None else content}
-
-    @property
-    def is_system(self) -> bool:
-        return self.role in ("system", "developer")
 
 
 class Request(BaseModel):
@@ -226,6 +93,36 @@ class Request(BaseModel):
     response_format: Json | None = Field(None, description="Constrains the answer to JSON, as in OpenAI's API.")
     tools: list[Tool] | None = Field(None, max_length=MAX_TOOLS, description="Functions that the model may call.")
     tool_choice: str | Json | None = Field(None, description="auto, none, required, or the function to call.")
+    logprobs: Integer | None = Field(
+        None, ge=0, le=MAX_LOGPROBS, description="Give each token's log-probability, and this many alternatives."
+    )
+    prompt_logprobs: Integer | None = Field(
+        None, ge=0, le=MAX_LOGPROBS, description="The same, for the prompt's tokens."
+    )
+    logit_bias: dict[TokenId, Number] | None = Field(
+        None,
+        max_length=MAX_LISTED_TOKENS,
+        description="Token ids, and what to add to their logits, up to 100 either way.",
+    )
+    cache_salt: str | None = Field(None, description="Only requests with the same salt share cached prompts.")
+    prompt_token_ids: list[TokenId] | None = Field(None, description="A raw prompt as token ids.")
+    return_token_ids: bool = Field(False, description="Give the token ids of the prompt and the answer.")
+    allowed_token_ids: list[TokenId] | None = Field(
+        None, max_length=MAX_LISTED_TOKENS, description="The only tokens that may be written."
+    )
+    stop_token_ids: list[TokenId] | None = Field(
+        None, max_length=MAX_STOP_TOKENS, description="Tokens that end the answer."
+    )
+    ignore_eos: bool = Field(False, description="Go on past the model's end tokens.")
+    include_stop_str_in_output: bool = Field(False, description="Send the stop string that ends the answer.")
+    skip_special_tokens: bool = Field(True, description="Leave special tokens out of the text.")
+    add_special_tokens: bool = Field(True, description="Begin the prompt with BOS, if the model wants it.")
+    add_generation_prompt: bool = Field(True, description="Open an assistant's turn after the last message.")
+    continue_final_message: bool = Field(False, description="Go on with the last message, in place of a new turn.")
+    chat_template_kwargs: dict[str, bool | int | float | str] | None = Field(
+        None, description="Variables for the chat template."
+    )
+    parallel_tool_calls: bool = Field(True, description="Allow several tool calls in one answer.")
 
     def __init__(self, /, prompt: Any = None, **fields: Any) -> None:
         fields = {name: value for name, value in {"prompt": prompt, **fields}.items() if value is not None}
@@ -235,11 +132,17 @@ class Request(BaseModel):
             super().__init__(**fields)
         except ValidationError as error:
             raise field_error(error, spelling=spelling) from None
+        _ = self.characters  # Worked out on the caller's thread, so that the engine's loop doesn't have to.
 
     @field_validator("stop", mode="before")
     @classmethod
     def _one_stop(cls, stop: Any) -> Any:
         return ([stop] if stop else []) if isinstance(stop, str) else stop
+
+    @field_validator("logit_bias")
+    @classmethod
+    def _clamp_bias(cls, bias: dict[int, float] | None) -> dict[int, float] | None:
+        return bias and {token: min(100.0, max(-100.0, value)) for token, value in bias.items()}
 
     @field_validator("tool_choice", mode="before")
     @classmethod
@@ -252,7 +155,11 @@ class Request(BaseModel):
 
     @model_validator(mode="after")
     def _check_combinations(self) -> Self:
-        if not self.prompt and not self.messages:
+        if self.prompt_token_ids:
+            self._refuse_with("prompt_token_ids", "prompt", "messages", "system_prompt", "mix_system_prompt", "tools")
+            if self.prompt_template not in (None, "", RAW_TEMPLATE):
+                self._refuse_with("prompt_token_ids", "prompt_template")
+        elif not self.prompt and not self.messages:
             raise RequestError("prompt", "is empty; give a prompt or messages")
         if self.min_tokens > self.max_new_tokens:
             raise RequestError("min_tokens", f"is {self.min_tokens}, above max_new_tokens of {self.max_new_tokens}")
@@ -265,9 +172,11 @@ class Request(BaseModel):
                 if getattr(self, name) and "{system_prompt}" not in self.prompt_template:
                     raise RequestError(name, "would be lost, as prompt_template has no {system_prompt}")
             self._refuse_with("prompt_template", "messages", "tools")
+        if self.allowed_token_ids:  # Together they could leave no token at all, which ends vLLM's worker.
+            self._refuse_with("allowed_token_ids", "min_tokens", "token_healing")
         if self.wants_json or self.offers_tools:
             constraint = "response_format" if self.wants_json else "tools"
-            self._refuse_with(constraint, "token_healing", "min_tokens")
+            self._refuse_with(constraint, "token_healing", "min_tokens", "ignore_eos", "allowed_token_ids")
             if self.mixes:
                 raise RequestError(constraint, "can't be combined with mix_prompt or mix_system_prompt")
             if self.wants_json and self.offers_tools:
@@ -279,14 +188,28 @@ class Request(BaseModel):
             if getattr(self, other):
                 raise RequestError(other, f"can't be combined with {field}")
 
-    @property
+    @cached_property
     def characters(self) -> int:
-        """Roughly how much text there is to tokenise."""
-        texts = (self.prompt, self.system_prompt, self.mix_prompt, self.mix_system_prompt)
-        size = sum(len(text or "") for text in texts) + sum(len(str(tool)) for tool in self.tools or [])
-        size += sum(len(message.content) + len(str(message.tool_calls or "")) for message in self.messages or [])
+        """Roughly the work of preparing the prompt, in characters to tokenise."""
+        texts = (self.prompt, self.system_prompt, self.mix_prompt, self.mix_system_prompt, self.prompt_token_ids)
+        size = sum(len(text or "") for text in texts) + len(str(self.chat_template_kwargs or ""))
+        size += sum(len(str(tool)) for tool in self.tools or [])
+        for message in self.messages or []:
+            size += _MESSAGE_COST + len(message.content)
+            for call in message.tool_calls or []:
+                size += _MESSAGE_COST + len(call.function.arguments)
         template = self.prompt_template or ""
         return len(template) + size * max(1, template.count("prompt}"))
+
+    @property
+    def is_chat(self) -> bool:
+        """Whether the chat template makes the prompt."""
+        return not (self.prompt_template or self.prompt_token_ids)
+
+    @property
+    def wants_token_details(self) -> bool:
+        """Whether chunks carry ids or log-probabilities, for which plain text has no place."""
+        return self.return_token_ids or self.logprobs is not None or self.prompt_logprobs is not None
 
     @property
     def mixes(self) -> bool:
@@ -299,6 +222,18 @@ class Request(BaseModel):
     @property
     def offers_tools(self) -> bool:
         return bool(self.tools) and self.tool_choice != "none"
+
+    @property
+    def named_tool(self) -> str | None:
+        """The one function that `tool_choice` tells the model to call."""
+        choice = self.tool_choice
+        if isinstance(choice, dict):
+            function = choice.get("function")
+            return str(function.get("name") if isinstance(function, dict) else function) or "?"
+        # LangChain's word for required is any.
+        if choice == "any" and not any(tool.function.name == "any" for tool in self.tools or []):
+            return None
+        return None if choice in ("", "auto", "none", "required") else choice
 
     @property
     def offered_tools(self) -> list[Json]:
@@ -328,35 +263,3 @@ def with_defaults(fields: Mapping[str, Any], defaults: Mapping[str, Any]) -> Req
     given = {name: value for name, value in fields.items() if value is not None}
     named = {ALIASES.get(name, name) for name in given}
     return Request(**given, **{name: value for name, value in defaults.items() if ALIASES.get(name, name) not in named})
-
-
-@dataclass(frozen=True, slots=True)
-class Summary:
-    """How a generation ended. Times are in seconds."""
-
-    finish_reason: Literal["stop", "length", "tool_calls"]
-    prompt_tokens: int
-    completion_tokens: int
-    seed: int
-    time_to_first_token: float
-    tokens_per_second: float
-    dropped_messages: int = 0
-
-
-@dataclass(frozen=True, slots=True)
-class Chunk:
-    """A piece of an answer. Only the last has a summary or tool calls, and only its text can be empty."""
-
-    text: str
-    summary: Summary | None = None
-    tool_calls: tuple[ToolCall, ...] = ()
-
-    def to_json(self, text_key: str = "text") -> Json:
-        record: Json = {text_key: self.text}
-        if self.tool_calls:
-            record["tool_calls"] = [call.model_dump() for call in self.tool_calls]
-        return record | asdict(self.summary) if self.summary else record
-
-    def __str__(self) -> str:
-        """The chunk for a front end that carries only text: tool calls follow as a JSON array."""
-        return self.text + json.dumps(self.to_json()["tool_calls"]) if self.tool_calls else self.text

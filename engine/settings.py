@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, SecretStr, ValidationError, field_validator
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
-from .request import SetupError
+from .errors import SetupError
 
 Device = Literal["gpu", "cpu"]
 
@@ -65,6 +65,12 @@ class Settings(BaseSettings):
     @property
     def model_name(self) -> str:
         return str(self.engine_args.get("model") or self.model or DEFAULT_MODELS[installed_device()])
+
+    @property
+    def served_name(self) -> str:
+        """The model's name on OpenAI's routes."""
+        given = self.engine_args.get("served_model_name") or self.model_name
+        return str(given[0] if isinstance(given, list) else given)
 
     @property
     def model_revision(self) -> str | None:

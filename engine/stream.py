@@ -3,13 +3,15 @@
 import asyncio
 import threading
 import time
-from collections.abc import AsyncGenerator, Callable, Generator
+from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Sequence
 from concurrent.futures import CancelledError
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import replace
-from typing import Self
+from functools import partial
+from itertools import chain
+from typing import Any, Self
 
-from .request import Chunk
+from .outputs import TOKEN_FIELDS, Chunk
 
 # Past this many characters the pace slackens, up to tenfold: Cog's webhooks resend all output with each chunk.
 _BRISK_CHARACTERS = 4096
@@ -27,9 +29,10 @@ class Stream:
         self._interval = interval
         self._lock = threading.Lock()
         self._unread: list[str] = []
+        self._attached: dict[str, list[Any]] = {}
         self._end: Chunk | BaseException | None = None
         self._wake: Callable[[], object] = lambda: None
-        self._abort: Callable[[], object] = lambda: None
+        self.abort: Callable[[], object] = lambda: None
         self._written = 0
         self._quiet_until = 0.0
         self._announcing = False
@@ -89,14 +92,17 @@ class Stream:
         with self._lock:
             text, end = "".join(self._unread), self._end
             self._unread.clear()
+            attached: dict[str, Any] = {}
+            if self._attached and (text or end):
+                attached, self._attached = {name: tuple(items) for name, items in self._attached.items()}, {}
         if isinstance(end, Chunk):
-            return replace(end, text=text + end.text)
+            return replace(end, text=text + end.text, **attached)
         if end is None:
-            return Chunk(text) if text else None
+            return Chunk(text, **attached) if text else None
         if not text:
             raise end
         self._wake()
-        return Chunk(text)
+        return Chunk(text, **attached)
 
     def watch(self, wake: Callable[[], object]) -> None:
         """Have `wake` called, from any thread, whenever `poll` may have something new."""
@@ -104,26 +110,23 @@ class Stream:
         wake()
 
     def _async_signal(self) -> asyncio.Event:
-        signal, loop, thread = asyncio.Event(), asyncio.get_running_loop(), threading.get_ident()
-
-        def wake() -> None:
-            if threading.get_ident() == thread:
-                signal.set()
-            else:
-                with suppress(RuntimeError):  # The reader's loop has closed.
-                    loop.call_soon_threadsafe(signal.set)
-
-        self.watch(wake)
+        signal = asyncio.Event()
+        self.watch(_on_this_loop(signal.set))
         return signal
 
     # The rest is the engine's side.
 
     def bind(self, abort: Callable[[], object]) -> None:
-        self._abort = abort
+        self.abort = abort
 
     def start(self) -> None:
         self.started = True
         self._wake()
+
+    def attach(self, field: str, items: Iterable[Any]) -> None:
+        """Add to one of a chunk's `TOKEN_FIELDS`. It goes out with the next text."""
+        with self._lock:
+            self._attached.setdefault(field, []).extend(items)
 
     def write(self, text: str) -> None:
         if not text:
@@ -152,7 +155,7 @@ class Stream:
 
     def fail(self, error: BaseException) -> None:
         if self.finish(error):
-            self._abort()
+            self.abort()
 
     def _announce(self) -> None:
         slack = min(10.0, max(1.0, self._written / _BRISK_CHARACTERS))
@@ -162,8 +165,37 @@ class Stream:
 
 def join(chunks: list[Chunk]) -> Chunk:
     """A finished stream as one chunk."""
-    return replace(chunks[-1], text="".join(chunk.text for chunk in chunks))
+    joined: dict[str, Any] = {name: tuple(chain(*(getattr(chunk, name) for chunk in chunks))) for name in TOKEN_FIELDS}
+    return replace(chunks[-1], text="".join(chunk.text for chunk in chunks), **joined)
 
 
 async def ajoin(stream: Stream) -> Chunk:
     return join([chunk async for chunk in stream])
+
+
+async def interleave(streams: Sequence[Stream]) -> AsyncGenerator[tuple[int, Chunk], None]:
+    """The chunks of several streams as they come, each with the index of its stream."""
+    news: asyncio.Queue[int] = asyncio.Queue()
+    unfinished = set(range(len(streams)))
+    with ExitStack() as reading:
+        for index, stream in enumerate(streams):
+            reading.enter_context(stream).watch(_on_this_loop(partial(news.put_nowait, index)))
+        while unfinished:
+            if (index := await news.get()) in unfinished and (chunk := streams[index].poll()):
+                if chunk.summary:
+                    unfinished.remove(index)
+                yield index, chunk
+
+
+def _on_this_loop(action: Callable[[], object]) -> Callable[[], None]:
+    """A function that any thread can call, to have `action` run on the event loop that is running now."""
+    loop, thread = asyncio.get_running_loop(), threading.get_ident()
+
+    def call() -> None:
+        if threading.get_ident() == thread:
+            action()
+        else:
+            with suppress(RuntimeError):  # The reader's loop has closed.
+                loop.call_soon_threadsafe(action)
+
+    return call

@@ -1,1 +1,1 @@
-"""Everything that touches vLLM: its arguments, its client and its processes."""
+"""What runs the model. `protocol` is all that the rest of Spout uses, and `vllm` implements it."""

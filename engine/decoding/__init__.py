@@ -1,1 +1,1 @@
-"""Ways to step a request. Each is an async generator of lists of new token ids, closed at the answer's end."""
+"""From the model's input to an answer: ways to step a request, and its tokens as text and tool calls."""

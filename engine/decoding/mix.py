@@ -5,10 +5,9 @@ from collections.abc import AsyncGenerator
 
 import numpy as np
 
-from ..backend.client import Backend
-from .heal import Wound
+from ..backend.protocol import Backend, DecodeParams, Step
+from .heal import HealingPrefix
 from .sampler import Row, Sampler
-from .task import Task
 
 # Stands in for minus infinity, which a zero or negative weight would turn into NaN.
 _FLOOR = -1e4
@@ -19,14 +18,16 @@ def blend(first: Row, second: Row, alpha: float) -> Row:
     return mixed
 
 
-async def mix(backend: Backend, task: Task, wound: Wound | None) -> AsyncGenerator[list[int], None]:
+async def mix(backend: Backend, params: DecodeParams, prefix: HealingPrefix | None) -> AsyncGenerator[Step, None]:
     """Each step is a pair of one-token requests, so between steps a mix holds nothing in the engine."""
-    sampler = Sampler(task)
-    allowed = wound.candidates if wound else None
+    sampler = Sampler(params)
+    allowed = prefix.candidates if prefix else None
     answer: list[int] = []
-    while len(answer) < task.max_tokens:
-        first, second = await backend.rows([ids + answer for ids in task.sequences])
-        token = await asyncio.to_thread(sampler.sample, blend(first, second, task.request.mix_alpha), allowed)
-        yield [token]
-        answer.append(token)
+    while len(answer) < params.max_tokens:
+        first, second = await backend.next_token_logprobs(
+            [ids + answer for ids in params.sequences], params.request.cache_salt
+        )
+        step = await asyncio.to_thread(sampler.step, blend(first, second, params.request.mix_alpha), allowed)
+        yield step
+        answer += step.tokens
         allowed = None

@@ -1,21 +1,31 @@
-"""Our own sampling, for rows that vLLM can't sample: healed ones and mixed ones."""
+"""Our own sampling, for the steps that vLLM can't sample: a healed token, and each token of a mix."""
 
 import numpy as np
 from numpy.typing import NDArray
 
-from .task import Task
+from ..backend.protocol import DecodeParams, Logprobs, Step
 
-Row = NDArray[np.floating]
+Row = NDArray[np.floating]  # A log-probability for each token of the vocabulary.
 
 
 class Sampler:
     """Samples one answer, token by token, with transformers' processors in transformers' order."""
 
-    def __init__(self, task: Task) -> None:
-        self._task = task
-        self._random = np.random.default_rng(task.seed)
-        self._prompt = np.unique(task.sequences[0])
+    def __init__(self, params: DecodeParams) -> None:
+        self._params = params
+        self._random = np.random.default_rng(params.seed)
+        self._prompt = np.unique(params.sequences[0])
         self._answer: list[int] = []
+
+    def step(self, row: Row, allowed: list[int] | None = None) -> Step:
+        """Sample a token. Like vLLM's, its log-probabilities are from before the penalties and the temperature."""
+        token = self.sample(row, allowed)
+        if (count := self._params.request.logprobs) is None:
+            return Step([token])
+        row = row - np.logaddexp.reduce(row)  # A blend of two distributions doesn't add up to 1.
+        top = sorted(np.argpartition(-row, count)[:count].tolist(), key=lambda other: -row[other])
+        rank = int((row >= row[token]).sum())
+        return Step([token], [Logprobs(token, float(row[token]), rank, [(other, float(row[other])) for other in top])])
 
     def sample(self, row: Row, allowed: list[int] | None = None) -> int:
         tokens, weights = self.distribution(row, allowed)
@@ -25,9 +35,10 @@ class Sampler:
 
     def distribution(self, row: Row, allowed: list[int] | None = None) -> tuple[NDArray[np.intp], Row]:
         """The tokens that may come next, and their probabilities."""
-        request = self._task.request
+        request = self._params.request
         scores = self._penalise(row.astype(np.float64))
-        tokens = np.arange(len(scores)) if allowed is None else np.array(allowed)
+        allowed = allowed or request.allowed_token_ids or None
+        tokens = np.arange(len(scores)) if allowed is None else np.unique(allowed)
         if allowed is not None:
             scores = scores[tokens]
         if request.temperature == 0:
@@ -45,12 +56,14 @@ class Sampler:
         return tokens[keep], weights[keep] / weights[keep].sum()
 
     def _penalise(self, scores: Row) -> Row:
-        request = self._task.request
+        request = self._params.request
         written, counts = np.unique(np.array(self._answer, dtype=np.intp), return_counts=True)
+        if request.logit_bias:
+            scores[list(request.logit_bias)] += list(request.logit_bias.values())
         if (penalty := request.repetition_penalty) != 1:
             seen = np.union1d(self._prompt, written)
             scores[seen] = np.where(scores[seen] < 0, scores[seen] * penalty, scores[seen] / penalty)
         scores[written] -= request.presence_penalty + request.frequency_penalty * counts
-        if len(self._answer) < self._task.min_tokens:
-            scores[list(self._task.end_tokens)] = -np.inf
+        if len(self._answer) < self._params.min_tokens:
+            scores[list(self._params.end_tokens)] = -np.inf
         return scores

@@ -4,7 +4,7 @@ import ipaddress
 import logging
 import socket
 
-from ..request import SetupError
+from ..errors import SetupError
 
 log = logging.getLogger("spout")
 

@@ -13,7 +13,8 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from tqdm import tqdm
 
-from ..request import Json, SetupError
+from ..errors import SetupError
+from ..limits import Json
 from . import exl2
 from .formats import INDEXES, Checkpoint
 

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from ..request import SetupError
+from ..errors import SetupError
 from ..settings import Device, Settings
 from .formats import Checkpoint, check_runnable, inspect, weight_files
 

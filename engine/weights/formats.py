@@ -8,7 +8,8 @@ from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
 
-from ..request import Json, SetupError
+from ..errors import SetupError
+from ..limits import Json
 from ..settings import Device, Settings
 
 _LEGACY_CONFIGS = ("quantize_config.json", "quant_config.json")

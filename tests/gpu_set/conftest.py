@@ -33,7 +33,7 @@ def image(tmp_path_factory):
     (folder / "bin").mkdir()
     (folder / "bin/python").write_text(f'#!/bin/sh\nexec {python} "$@"\n')
     (folder / "bin/python").chmod(0o755)
-    for program in ("gcc", "as", "ld", "sh", "uname"):
+    for program in ("gcc", "as", "ld", "sh", "uname", "lscpu"):
         (folder / "bin" / program).symlink_to(shutil.which(program))
     variables = {"PATH": str(folder / "bin"), "PYTHONPATH": "", "COG_PREDICT_TYPE_STUB": CONFIG["predict"]}
 

@@ -8,8 +8,8 @@ from unittest.mock import patch
 import torch
 
 from engine import Engine, Settings
-from engine.backend.environment import apply_environment
-from engine.backend.worker_info import kernel_name
+from engine.backend.vllm.environment import apply_environment
+from engine.backend.vllm.worker_info import kernel_name
 
 
 def kernels(config):

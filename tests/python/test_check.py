@@ -1,21 +1,21 @@
 """`spout check` passes on an engine that works, and names the part that doesn't."""
 
-import asyncio
 from dataclasses import replace
 
 import pytest
 
 from engine import Stream
-from engine.backend.client import Backend
+from engine.backend.vllm.client import VllmBackend
+from engine.decoding.text import Detokenizer
 from engine.frontends.cli.check import run_check
 from engine.frontends.cli.probes import PROBES
-from engine.text import TextStage
+from engine.scheduling import FairQueue
 
-params, write = Backend._params, Stream.write
+params, write = VllmBackend._params, Stream.write
 
 
 def without_stops(pieces, _, **options):
-    return TextStage(pieces, [], **options)
+    return Detokenizer(pieces, [], **options)
 
 
 @pytest.mark.parametrize("name", PROBES)
@@ -28,13 +28,13 @@ def test_a_working_engine_passes(engine, name):
     [
         ("streaming", "engine.Stream.write", lambda stream, text: write(stream, text * 2), "should come"),
         ("streaming", "engine.Stream._announce", lambda stream: None, "one chunk"),
-        ("stop_strings", "engine.model.TextStage", without_stops, "not ' Monday, Tue'"),
-        ("healing", "engine.model.reopen", lambda task, *_: (task, None), "after 'http:'"),
+        ("stop_strings", "engine.model.Detokenizer", without_stops, "not ' Monday, Tue'"),
+        ("healing", "engine.model.remove_last_token", lambda task, *_: (task, None), "after 'http:'"),
         ("mixing", "engine.decoding.mix.blend", lambda first, second, alpha: first, "where ' red"),
         ("mixing", "engine.decoding.mix.blend", lambda first, second, alpha: second, "where ' Monday"),
         (
             "schema",
-            "engine.backend.client.Backend._params",
+            "engine.backend.vllm.client.VllmBackend._params",
             lambda backend, task: params(backend, replace(task, schema=None)),
             "doesn't fit the schema",
         ),
@@ -47,5 +47,5 @@ def test_a_broken_part_fails(engine, monkeypatch, name, target, broken, complain
 
 
 def test_requests_that_take_turns_fail_the_batching_check(engine, monkeypatch):
-    monkeypatch.setattr(engine, "_slots", asyncio.Semaphore(1))
+    monkeypatch.setattr(engine, "_slots", FairQueue(1))
     assert "didn't share a batch" in run_check(lambda: PROBES["batching"](engine))["error"]

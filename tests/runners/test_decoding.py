@@ -49,3 +49,21 @@ def test_a_schema_holds(cog):
     schema = {"enum": ["red", "green"]}
     response_format = {"type": "json_schema", "json_schema": {"name": "colour", "schema": schema}}
     jsonschema.validate(json.loads(cog.predict_text(CHAT | {"response_format": response_format})), schema)
+
+
+@pytest.mark.parametrize("extra", [{}, {"mix_prompt": "Sing.", "mix_alpha": 0}], ids=["plain", "mix"])
+def test_logprobs_are_transformers(cog, extra):
+    fields = models.CONTINUE | extra | {"max_new_tokens": 2, "logprobs": 3, "prompt_logprobs": 3}
+    metrics = cog.predict(fields)["metrics"]
+    first, *entries = metrics["prompt_logprobs"] + metrics["logprobs"]
+    rows, own = models.reference_logprobs([entry["token_id"] for entry in (first, *entries)])
+    assert (first["token"], first["logprob"], len(entries)) == ("The", None, len(prompt_ids(fields)) + 1)
+    assert [entry["logprob"] for entry in entries] == pytest.approx(own.tolist(), abs=1e-3)
+    assert [[top["token_id"] for top in entry["top_logprobs"]] for entry in entries] == rows.topk(3).indices.tolist()
+
+
+@pytest.mark.parametrize("extra", [{}, {"mix_prompt": "Sing."}], ids=["plain", "mix"])
+def test_logit_bias_and_allowed_tokens(cog, extra):
+    (pear,) = models.smol_tokenizer().encode(" pear")
+    for fields in ({"logit_bias": {str(pear): 100}}, {"allowed_token_ids": [pear]}):
+        assert cog.predict_text(CHAT | extra | fields | {"max_new_tokens": 2}) == " pear pear"

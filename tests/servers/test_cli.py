@@ -7,7 +7,8 @@ import sys
 
 import pytest
 
-from tests.support.models import CHAT, HEAL, MIX, assert_greedy
+from engine.outputs import TOKEN_FIELDS
+from tests.support.models import CHAT, HEAL, MIX, ONE_CHAT, assert_greedy, assert_one_chat_in_json
 from tests.support.processes import environment, spout, wait_for
 
 GREEDY = ("--temperature", "0", "--max-new-tokens", "12")
@@ -34,6 +35,17 @@ def test_batch_of_a_file_saved_on_windows(tmp_path):
     assert healed["text"].startswith("//")
     assert (broken["line"], latin["line"], done.returncode) == (4, 7, 1)
     assert "not valid JSON" in broken["error"] and "UTF-8" in latin["error"] and "5/5" in done.stderr
+
+
+@pytest.mark.small_model
+def test_one_chat_from_flags():
+    flags = [
+        f"--{name.replace('_', '-')}" + ("" if value is True else f"={json.dumps(value)}")
+        for name, value in ONE_CHAT.items()
+    ]
+    lines = [json.loads(line) for line in spout("run", *flags).stdout.splitlines()]
+    joined = {name: sum((line.get(name, []) for line in lines), []) for name in TOKEN_FIELDS}
+    assert_one_chat_in_json("".join(line["text"] for line in lines), lines[-1] | joined)
 
 
 def test_sweep():

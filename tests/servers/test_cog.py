@@ -103,6 +103,13 @@ def test_every_input_as_cog_predict_gives_it(cog):
     assert json.loads(calls)[0]["function"]["name"] == "weather"
 
 
+@pytest.mark.small_model
+def test_one_chat(cog):
+    prediction = cog.predict(models.ONE_CHAT)
+    models.assert_one_chat_in_json("".join(prediction["output"]), prediction["metrics"])
+    models.assert_one_chat_in_openai(json.loads(cog.predict_text(models.ONE_CHAT | {"stream": False})))
+
+
 def test_metrics_and_health(cog):
     metrics = cog.predict(CHAT | {"seed": 0, "min_tokens": 12})["metrics"]
     assert metrics["output_token_count"] == metrics["token_output_count"] == metrics["completion_tokens"] == 12

@@ -47,6 +47,11 @@ class TestSimpleHandler:
         assert_greedy(server.queue.run(plain | MIX | {"prompt": None, "messages": MESSAGES})["output"], CHAT)
         assert server.queue.run(HEAL)["output"].startswith("//")
 
+    @pytest.mark.small_model
+    def test_one_chat(self, server):
+        output = server.queue.run(models.ONE_CHAT | {"repetition_penalty": 1})["output"]
+        models.assert_one_chat_in_json(output["text"], output)
+
     def test_jobs_run_concurrently_and_can_be_stopped(self, server):
         endless = server.queue.add(ENDLESS)
         assert server.queue.run(CONTINUE)["output"] and not server.queue.results[endless]
@@ -87,6 +92,10 @@ class TestWorkerVllm:
         assert (listing["data"][0]["id"], listing["data"][0]["max_model_len"]) == (models.SETTINGS["model"], 4096)
         (healed,) = server.queue.run(HEAL)["output"]
         assert healed["choices"][0]["text"].startswith("//")
+
+    @pytest.mark.small_model
+    def test_one_chat(self, server):
+        models.assert_one_chat_in_openai(*server.queue.run(models.ONE_CHAT)["output"])
 
     def test_concurrent_streams(self, server):
         body = SAMPLING | {"messages": MESSAGES, "stream": True}

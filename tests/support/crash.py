@@ -2,7 +2,7 @@
 
 from vllm.v1.worker.cpu_worker import CPUWorker
 
-from engine.backend.cpu_worker import Extension
+from engine.backend.vllm.cpu.worker import Extension
 
 __all__ = ["Extension"]
 

@@ -2,7 +2,7 @@
 
 from vllm.v1.sample.ops import topk_topp_sampler
 
-from engine.backend.cpu_worker import Extension
+from engine.backend.vllm.cpu.worker import Extension
 
 __all__ = ["Extension"]
 

@@ -157,3 +157,40 @@ MULTI_TURN = GREEDY | {
 HEAL = GREEDY | RAW | {"prompt": "The link is http:", "token_healing": True}
 # With all the weight on the second prompt, a mix is that prompt alone.
 MIX = GREEDY | {"prompt": "Say hello.", "mix_prompt": CHAT["prompt"], "mix_alpha": 1}
+# It offers a tool, which has to be written into the prompt in the same way on every front end.
+ONE_CHAT = MULTI_TURN | {"tools": [WEATHER], "return_token_ids": True, "logprobs": 0, "max_new_tokens": 6}
+
+
+def assert_one_chat(text, prompt_token_ids, token_ids, logprobs, usage):
+    """Every front end gives transformers' answer to `ONE_CHAT`, from the same ids. `usage` has two counts."""
+    import torch
+
+    from engine import Request
+    from engine.prompt.prompter import Prompter
+
+    ids = Prompter(smol_tokenizer()).tokenize(Request(**ONE_CHAT))
+    answer = generate(ids, ONE_CHAT["max_new_tokens"])
+    assert (list(prompt_token_ids), list(token_ids), text) == (ids, answer, decode(answer))
+    assert (usage["prompt_tokens"], usage["completion_tokens"]) == (len(ids), len(answer))
+    assert torch.allclose(torch.tensor(logprobs), reference_logprobs(ids + answer)[1][-len(answer) :], atol=1e-3)
+
+
+def reference_logprobs(ids):
+    """For each token but the first: the log-probabilities of the whole vocabulary, and its own."""
+    import torch
+
+    rows = reference_model()(torch.tensor([ids])).logits[0, :-1].log_softmax(-1)
+    return rows, rows[range(len(rows)), ids[1:]]
+
+
+def assert_one_chat_in_json(text, record):
+    logprobs = [entry["logprob"] for entry in record["logprobs"]]
+    assert_one_chat(text, record["prompt_token_ids"], record["token_ids"], logprobs, record)
+
+
+def assert_one_chat_in_openai(body):
+    (choice,) = body["choices"]
+    logprobs = [entry["logprob"] for entry in choice["logprobs"]["content"]]
+    assert_one_chat(
+        choice["message"]["content"], body["prompt_token_ids"], choice["token_ids"], logprobs, body["usage"]
+    )

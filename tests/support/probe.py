@@ -1,6 +1,6 @@
 """A worker extension that looks inside the loaded model."""
 
-from engine.backend.cpu_worker import Extension
+from engine.backend.vllm.cpu.worker import Extension
 
 
 class Probe(Extension):

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import socket
 import subprocess
 import sys
 import tempfile
@@ -146,6 +147,15 @@ class Server:
         with closing(self._post(path, body, {"Accept": "text/event-stream"})) as response:
             assert response.status_code == 200, response.read()
             yield parse(response.iter_lines())
+
+    def send_without_reading(self, path, body, share=1):
+        """A connection that has sent this share of a request's body."""
+        data = json.dumps(body).encode()
+        connection = socket.create_connection(("127.0.0.1", self.http.base_url.port))
+        key = self.http.headers.get("Authorization", "none")
+        head = f"POST {path} HTTP/1.1\r\nHost: x\r\nAuthorization: {key}\r\nContent-Length: {len(data)}\r\n\r\n"
+        connection.sendall(head.encode() + data[: int(share * len(data))])
+        return connection
 
     def predict(self, fields):
         """One Cog prediction."""

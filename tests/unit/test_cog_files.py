@@ -31,7 +31,8 @@ def test_predict_has_only_literals_that_cog_reads():
 
 
 def test_predicts_literals_agree_with_request():
-    assert list(INPUTS) == [*Request.model_fields, *ALIASES, "stream"]
+    assert INPUTS.keys() == {*Request.model_fields, *ALIASES, "stream"}
+    assert list(INPUTS).index("stream") == 26  # New inputs come after the released ones, which keep their places.
     for name, field in Request.model_fields.items():
         limits = {
             key: getattr(rule, key) for rule in field.metadata for key in ("ge", "gt", "le") if hasattr(rule, key)

@@ -5,7 +5,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from engine.weights.cpu_matrix import PackedMatrix
+from engine.backend.vllm.cpu.matrix import PackedMatrix
 
 
 def random_layer(bits, outputs, groups, group):

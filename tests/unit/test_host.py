@@ -8,10 +8,10 @@ from types import SimpleNamespace
 import pytest
 
 from engine import Settings, SetupError
-from engine.backend import cgroup
-from engine.backend.environment import environment
-from engine.backend.hardware import Hardware, check_gpu, check_shared_memory, find_hardware
-from engine.backend.phases import StallDetector
+from engine.backend.vllm import cgroup
+from engine.backend.vllm.environment import environment
+from engine.backend.vllm.hardware import Hardware, check_gpu, check_shared_memory, find_hardware
+from engine.backend.vllm.phases import StallDetector
 
 A100 = Hardware("gpu", 1, (8, 0), name="NVIDIA A100", driver="580.65.06", cuda="13.0")
 

@@ -3,8 +3,8 @@
 import asyncio
 from types import SimpleNamespace
 
-from engine.frontends.runpod import streaming_handler
-from engine.prompt import Prompter
+from engine.frontends.runpod.worker import streaming_handler
+from engine.prompt.prompter import Prompter
 from tests.support.models import mistral_tokenizer
 
 

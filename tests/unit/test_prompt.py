@@ -5,12 +5,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from engine import Request, RequestError, SetupError
-from engine.chat_template import load_template
-from engine.decoding.heal import reopen
-from engine.decoding.task import Task
-from engine.prompt import Prompter
+from engine.backend.protocol import DecodeParams
+from engine.decoding.heal import remove_last_token
+from engine.decoding.vocabulary import Vocabulary
+from engine.prompt.chat_template import load_template
+from engine.prompt.prompter import Prompter
 from engine.settings import DEFAULT_MODELS, DEFAULT_SYSTEM_PROMPTS
-from engine.vocabulary import Vocabulary
 from tests.support.fuzz import texts
 from tests.support.models import MULTI_TURN, WEATHER, mistral_tokenizer, prompt_ids, smol_tokenizer
 
@@ -127,9 +127,12 @@ def test_refusals(fields, message):
 
 def test_healing_leaves_a_control_token_that_is_not_special():
     sequence = ids(orca(), "Hi<|im_start|>", prompt_template="{prompt}")
-    task = Task(Request("Hi"), [sequence], 4, 0, 0, orca().end_tokens)
+    task = DecodeParams(Request("Hi"), [sequence], 4, 0, 0, orca().end_tokens)
     vocabulary = Vocabulary(mistral_tokenizer(chatml=True).backend_tokenizer)
-    assert vocabulary.pieces[sequence[-1]] and reopen(task, vocabulary, orca().control_tokens) == (task, None)
+    assert vocabulary.pieces[sequence[-1]] and remove_last_token(task, vocabulary, orca().control_tokens) == (
+        task,
+        None,
+    )
 
 
 def test_bundled_chatml_and_llama3():

@@ -26,7 +26,6 @@ from tests.support.models import WEATHER
         ({"prompt_template": "{prompt}", "messages": [{"role": "user", "content": "a"}]}, "messages: can't be"),
         ({"messages": [{"role": "robot", "content": "a"}]}, "messages.0.role: "),
         ({"messages": [{"role": "user"}]}, "messages.0: needs content"),
-        ({"messages": [{"role": "assistant", "content": "a", "prefix": True}]}, "messages.0: has prefix"),
         ({"mix_alpha": 1}, "mix_alpha: needs mix_prompt"),
         ({"tools": [WEATHER], "token_healing": True}, "token_healing: can't be combined with tools"),
         ({"response_format": {"type": "json_object"}, "mix_prompt": "a"}, "response_format: can't be combined"),

@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from engine import Request
+from engine.backend.protocol import DecodeParams
 from engine.decoding.sampler import Sampler
-from engine.decoding.task import Task
 from engine.settings import installed_device
 
 SIZE, PROMPT, END = 60, [1, 2, 3, 3], 0
@@ -25,7 +25,7 @@ settings = st.fixed_dictionaries(
 
 def sampler(seed=0, **fields):
     request = Request("-", **fields)
-    return Sampler(Task(request, [PROMPT], 99, request.min_tokens, seed, frozenset([END])))
+    return Sampler(DecodeParams(request, [PROMPT], 99, request.min_tokens, seed, frozenset([END])))
 
 
 def probabilities(sampler, row):
@@ -75,9 +75,9 @@ def test_presence_and_frequency_count_only_the_answer():
 
 @pytest.mark.skipif(installed_device() != "cpu", reason="a change to the CPU worker")
 def test_the_cpu_workers_quick_filter_equals_vllms():
-    from engine.backend import cpu_speed
+    from engine.backend.vllm.cpu import speed
 
     logits = torch.randn(6, 3000, generator=torch.Generator().manual_seed(0)) * 3
     k, p = torch.tensor([1, 50, 1024, 2000, 3000, 3000]), torch.tensor([1, 0.95, 0.5, 0.9, 0.8, 1])
-    expected = cpu_speed._filter_by_sorting(logits.clone(), k, p).softmax(-1)
-    torch.testing.assert_close(cpu_speed._filter_top(logits, k, p).softmax(-1), expected)
+    expected = speed._filter_by_sorting(logits.clone(), k, p).softmax(-1)
+    torch.testing.assert_close(speed._filter_top(logits, k, p).softmax(-1), expected)

@@ -1,14 +1,18 @@
 import json
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from engine import Request, RequestError
-from engine.structured import Structure, choose_parser
+from engine.backend.vllm.parsers import choose_parser
+from engine.decoding.output_format import ToolCallFilter
+from engine.model import output_format_for
 from tests.support.models import WEATHER, smol_tokenizer
 
 
 def structure(parser="hermes", **fields):
-    return Structure(Request("Hi", **fields), parser, smol_tokenizer())
+    return output_format_for(Request("Hi", **fields), parser, smol_tokenizer())
 
 
 def test_a_free_call_is_found_by_vllms_parser():
@@ -44,7 +48,6 @@ def test_the_parser_follows_the_family(source, parser):
     ("fields", "message"),
     [
         ({"response_format": {"type": "json_schema"}}, "response_format: needs a JSON Schema"),
-        ({"response_format": {"type": "objekt"}}, "response_format: is not a valid JSON Schema"),
         ({"response_format": {"$ref": "other.json"}}, "response_format: .*never fetched"),
         ({"response_format": {"type": "array", "minItems": 10**9}}, "response_format: has minItems past"),
         ({"response_format": {"type": "string", "default": 10**20}}, "response_format: .*64 bits"),
@@ -56,3 +59,34 @@ def test_the_parser_follows_the_family(source, parser):
 def test_refusals(fields, message):
     with pytest.raises(RequestError, match=message):
         structure(**fields)
+
+
+CALL = '{"name": "weather", "arguments": {"city": "Köln"}}'
+
+
+@given(st.data())
+@pytest.mark.parametrize(
+    ("parser", "text", "call"),
+    [
+        ("hermes", "If a < b, <tool> it is. ", f"<tool_call>{CALL}</tool_call>"),
+        ("hermes", " Nothing to <tool_cal", ""),
+        ("llama3_json", "", f" {CALL}"),
+        ("llama3_json", "A set is {1, 2}.", ""),
+        ("qwen3_xml", "Well. ", "<tool_call>\n<function=weather>\n</function>\n</tool_call>"),
+    ],
+)
+def test_text_streams_until_a_call_begins(parser, text, call, data):
+    answer = text + call
+    cuts = sorted(data.draw(st.lists(st.integers(0, len(answer)), max_size=8)))
+    calls = ToolCallFilter(structure(parser, tools=[WEATHER]))
+    passed = "".join(calls.push(answer[start:end]) for start, end in zip([0, *cuts], [*cuts, None], strict=True))
+    held, may_hold_calls = calls.held()
+    assert (passed, passed + held, may_hold_calls) == (text.removesuffix("<tool_cal"), answer, bool(call))
+
+
+def test_forced_calls_keep_their_letters_and_can_be_limited_to_one():
+    _, (call,) = structure(tools=[WEATHER], tool_choice="weather").split('{"city": "K\\u00f6ln"}')
+    assert call.function.arguments == '{"city": "Köln"}'
+    single = {"tools": [WEATHER], "parallel_tool_calls": False}
+    assert structure(**single, tool_choice="required").schema["maxItems"] == 1
+    assert len(structure(**single).split(f"<tool_call>{CALL}</tool_call>" * 2)[1]) == 1

@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from engine.text import StopMatcher, TextStage
-from engine.vocabulary import Vocabulary
+from engine.decoding.text import Detokenizer, StopMatcher
+from engine.decoding.vocabulary import Vocabulary
 from tests.support.models import mistral_tokenizer, smol_tokenizer
 
 both = pytest.mark.parametrize("load", [smol_tokenizer, mistral_tokenizer])
@@ -19,7 +19,7 @@ def vocabulary(load):
 
 
 def deltas(load, ids, size=1, stops=()):
-    stage = TextStage(vocabulary(load).pieces, stops, strip_space=vocabulary(load).pads_start)
+    stage = Detokenizer(vocabulary(load).pieces, stops, strip_space=vocabulary(load).pads_start)
     pushed = [stage.push(ids[start : start + size]) for start in range(0, len(ids), size) if not stage.stopped]
     return [*pushed, stage.finish()]
 

@@ -45,7 +45,7 @@ def test_each_step_agrees_with_transformers(family, tmp_path):
     expected = write_tiny(family, tmp_path)(torch.tensor([ids])).logits[0].log_softmax(-1).detach().numpy()
     with Engine(model=tmp_path, dtype="float32") as engine:
         for end in range(28, len(ids) + 1):
-            (row,) = engine.submit(engine.model.backend.rows([ids[:end]])).result()
+            (row,) = engine.submit(engine.model.backend.next_token_logprobs([ids[:end]])).result()
             assert np.abs(row - expected[end - 1]).max() < 0.002
 
 

@@ -44,7 +44,7 @@ def assert_agrees(engine, reference):
     ids = prompt + models.smol_tokenizer().encode("The capital of France is Paris, which lies on the Seine.")
     expected = reference(torch.tensor([ids])).logits[0, len(prompt) - 1 :].log_softmax(-1).topk(20)
     prefixes = [ids[:end] for end in range(len(prompt), len(ids) + 1)]
-    rows = np.array(engine.submit(engine.model.backend.rows(prefixes)).result())
+    rows = np.array(engine.submit(engine.model.backend.next_token_logprobs(prefixes)).result())
     errors = np.abs(np.take_along_axis(rows, expected.indices.numpy(), 1) - expected.values.numpy())
     print(f"log-probability error: mean {errors.mean():.5f}, max {errors.max():.5f}")
     assert errors.max() < 0.002

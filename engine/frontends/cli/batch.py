@@ -9,17 +9,9 @@ from typing import TextIO
 from tqdm import tqdm
 
 from ...core import Engine
-from ...request import (
-    MAX_BODY_BYTES,
-    EngineError,
-    Json,
-    Request,
-    RequestError,
-    SpoutError,
-    check_body_size,
-    parse_json,
-    with_defaults,
-)
+from ...errors import EngineError, RequestError, SpoutError
+from ...limits import MAX_BODY_BYTES, Json, check_body_size, parse_json
+from ...request import Request, with_defaults
 from ...settings import Settings
 from ...stream import Stream, join
 from .reading import check_utf8, open_input
@@ -27,7 +19,8 @@ from .reading import check_utf8, open_input
 
 def run_batch(settings: Settings, defaults: Json, name: str) -> int:
     """Flags are defaults for every line. The exit status is 1 if any line failed."""
-    Request(**{"prompt": "-", "mix_prompt": "-" if "mix_alpha" in defaults else None} | defaults)  # Checks the flags.
+    # This checks the flags, with stand-ins for what the lines will give.
+    Request(**{"prompt": "-", "mix_prompt": "-" if "mix_alpha" in defaults else None} | defaults)
     with open_input(name, "batch") as file:
         total = None
         if file.seekable():

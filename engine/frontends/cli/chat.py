@@ -5,13 +5,16 @@ from contextlib import suppress
 from importlib import import_module
 
 from ...core import Engine
-from ...request import Json, Request, RequestError
+from ...errors import RequestError
+from ...limits import Json
+from ...request import Request
 from ...settings import Settings
 
 
 def chat(settings: Settings, fields: Json) -> int:
     fields = {"truncate_history": not fields.get("prompt_template")} | fields
-    Request("-", **fields)  # Checks the flags before the wait for the engine.
+    if Request("-", **fields).wants_token_details:  # This also checks the flags before the wait for the engine.
+        raise RequestError("chat", "shows only text. For token ids and log-probabilities, use `spout run`")
     opening: list[Json] = fields.pop("messages", None) or []
     history = list(opening)
     with suppress(ImportError):

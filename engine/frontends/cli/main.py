@@ -3,13 +3,26 @@
 import argparse
 import os
 import sys
-from typing import Any
+from types import UnionType
+from typing import Any, Union, get_args, get_origin
 
-from ...request import ALIASES, Json, Request, RequestError, SpoutError, parse_json
+from ...errors import RequestError, SpoutError
+from ...limits import Json, parse_json
+from ...request import ALIASES, Request
 from ...settings import Settings
 from ..lifecycle import show_progress
 
-_JSON_FIELDS = ("messages", "tools", "response_format")
+
+def _takes_json(annotation: Any) -> bool:
+    """Whether a field holds a list or an object, and can't be given as plain text."""
+    kinds = get_args(annotation) if get_origin(annotation) in (Union, UnionType) else (annotation,)
+    return str not in kinds and any(get_origin(kind) in (list, dict) for kind in kinds)
+
+
+# `--stop` repeats instead.
+_JSON_FIELDS = [
+    name for name, field in Request.model_fields.items() if _takes_json(field.annotation) and name != "stop"
+]
 
 
 def _add_flags(parser: argparse.ArgumentParser, title: str, model: Any, skip: str = "") -> None:
@@ -83,7 +96,7 @@ def _dispatch(arguments: argparse.Namespace, for_runpod: list[str]) -> int:
     """Each command is imported only when it runs, which keeps `--help` instant."""
     flags = _given(arguments, Settings.model_fields)
     if arguments.command == "runpod":
-        from ..runpod import work
+        from ..runpod.worker import work
 
         return work(flags, arguments.stream, for_runpod)
     if arguments.command == "cog":
@@ -92,7 +105,7 @@ def _dispatch(arguments: argparse.Namespace, for_runpod: list[str]) -> int:
         return serve_cog(flags, arguments.host, arguments.port)
     settings = Settings(**flags)
     if arguments.command == "serve":
-        from ..http_server import serve
+        from ..http.server import serve
 
         return serve(settings, arguments.host, arguments.port)
     if arguments.command == "fetch":

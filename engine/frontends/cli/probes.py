@@ -12,7 +12,8 @@ from itertools import cycle, islice
 from typing import Any
 
 from ...core import Engine
-from ...request import RAW_TEMPLATE, Request, SpoutError
+from ...errors import SpoutError
+from ...request import RAW_TEMPLATE, Request
 
 DAYS = ["Monday", "Tuesday", "Wednesday", "Thursday", "Friday", "Saturday", "Sunday"]
 COLOURS = ["red", "orange", "yellow", "green", "blue", "purple", "black", "white"]
@@ -98,7 +99,7 @@ def batching(engine: Engine) -> None:
 
 
 def cancelling(engine: Engine) -> None:
-    tokens = min(1000, engine.model.backend.context // 2)
+    tokens = min(1000, engine.context // 2)
     for fields in ({}, {"mix_prompt": _prompt(COLOURS)}):
         chunks = iter(engine.stream(_request(_prompt(DAYS), min_tokens=tokens, max_new_tokens=tokens, **fields)))
         next(chunks)

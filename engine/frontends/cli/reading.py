@@ -2,7 +2,8 @@
 
 from typing import TextIO
 
-from ...request import MAX_TEXT_BYTES, RequestError
+from ...errors import RequestError
+from ...limits import MAX_TEXT_BYTES
 
 
 def open_input(name: str, field: str) -> TextIO:

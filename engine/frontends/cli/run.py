@@ -4,12 +4,15 @@ import json
 import sys
 
 from ...core import Engine
-from ...request import Json, Request, Summary
+from ...limits import Json
+from ...outputs import Summary
+from ...request import Request
 from ...settings import Settings
 
 
 def run(settings: Settings, fields: Json, as_json: bool) -> int:
     request = Request(**fields)
+    as_json = as_json or request.wants_token_details
     # Compiling and capturing CUDA graphs takes longer than one answer gains from them.
     with Engine(settings, engine_args={"enforce_eager": True} | settings.engine_args) as engine:
         for chunk in engine.stream(request):

@@ -8,7 +8,10 @@ from decimal import Decimal
 from itertools import zip_longest
 
 from ...core import Engine
-from ...request import Chunk, Json, Request, RequestError, settle_seed
+from ...errors import RequestError
+from ...limits import Json
+from ...outputs import Chunk
+from ...request import Request, settle_seed
 from ...settings import SLOTS_PER_MIX, Settings
 from ...stream import join
 
@@ -36,7 +39,7 @@ def sweep(settings: Settings, fields: Json, as_json: bool) -> int:
     with Engine(settings, max_concurrency=max(settings.max_concurrency, SLOTS_PER_MIX * len(alphas))) as engine:
         streams = [engine.stream(request) for request in requests]
         answers = {alpha: join(list(stream)) for alpha, stream in zip(alphas, streams, strict=True)}
-    if as_json:
+    if as_json or requests[0].wants_token_details:
         for alpha, answer in answers.items():
             print(json.dumps({"mix_alpha": alpha} | answer.to_json()))
     else:

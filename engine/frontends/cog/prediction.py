@@ -9,7 +9,10 @@ from dataclasses import asdict
 from cog.input import FieldInfo
 
 from ...core import Engine
-from ...request import ALIASES, Chunk, Json, Request, SpoutError
+from ...errors import SpoutError
+from ...limits import Json
+from ...outputs import Chunk
+from ...request import ALIASES, Request
 from ...stream import Stream, join
 from ..openai.shapes import Reply
 from .cancel import on_cancel
@@ -52,10 +55,14 @@ def _failure(error: SpoutError) -> Iterator[str]:
 
 
 def _with_metrics(stream: Stream, record_metric: Callable[[str, object], object]) -> Iterator[Chunk]:
+    """The output is only text, so ids and log-probabilities go in the metrics, with the summary."""
+    details: Json = {}
     try:
         for chunk in stream:
+            for name, items in chunk.token_details().items():
+                details.setdefault(name, []).extend(items)
             if chunk.summary:
-                metrics = asdict(chunk.summary)
+                metrics = asdict(chunk.summary) | details
                 for name, value in (metrics | {ours: metrics[of] for ours, of in _REPLICATE_METRICS.items()}).items():
                     record_metric(name, value)
             yield chunk

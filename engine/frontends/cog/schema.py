@@ -6,7 +6,8 @@ Like Cog's generator, this reads the source and doesn't run it.
 import ast
 from pathlib import Path
 
-from ...request import Json, SetupError
+from ...errors import SetupError
+from ...limits import Json
 
 _TYPES = {"str": "string", "int": "integer", "float": "number", "bool": "boolean", "dict": "object"}
 _KEYWORDS = {"default": "default", "description": "description", "ge": "minimum", "le": "maximum"}

@@ -15,8 +15,9 @@ from functools import partial
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from ...backend.lifetime import die_with_parent
-from ...request import EngineError, Json, SetupError
+from ...errors import EngineError, SetupError
+from ...limits import Json
+from ...processes import die_with_parent
 from ...settings import Settings
 from ..lifecycle import LAST_WORDS_SECONDS, stop_requested
 from ..listening import bind, url_of

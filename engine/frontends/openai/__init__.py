@@ -1,1 +1,1 @@
-"""OpenAI's API: vLLM's own handlers behind a guard, and the same shapes for our requests."""
+"""OpenAI's API, as a translation to `Request` and from `Chunk`."""

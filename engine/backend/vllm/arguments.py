@@ -1,0 +1,84 @@
+"""Settings, a checkpoint and a device -> vLLM's engine arguments."""
+
+from ...limits import Json
+from ...settings import Settings
+from ...weights.formats import Checkpoint
+from .cgroup import usable_memory
+from .environment import PARALLEL_SIZES
+from .hardware import Hardware
+
+_OVERFLOW_FLOAT16 = ("gemma2", "gemma3", "gemma3_text", "glm4")  # vLLM refuses these in float16.
+_GRAPH_SIZE_ARGUMENTS = {"cudagraph_capture_sizes", "max_cudagraph_capture_size"}
+_LARGEST_GRAPH = 512  # vLLM's own limit.
+_GIB = 2**30
+
+
+def engine_arguments(settings: Settings, checkpoint: Checkpoint, hardware: Hardware, metrics: bool) -> Json:
+    arguments: Json = {
+        "served_model_name": settings.model_name,
+        "tokenizer_mode": "hf",
+        "trust_remote_code": settings.trust_remote_code,
+        "max_model_len": settings.max_model_len or -1,  # -1 is the most that fits.
+        "max_num_seqs": settings.max_concurrency + settings.max_mixes,  # A mix takes two.
+        "enable_prefix_caching": True,
+        "max_logprobs": -1,
+        "generation_config": "vllm",  # A request's defaults are the same for every checkpoint.
+        "disable_log_stats": not metrics,
+        # Left free, small models pad JSON with blanks until they reach the token limit.
+        "structured_outputs_config": {"backend": "guidance", "disable_any_whitespace": True},
+    }
+    if checkpoint.format in ("plain", "awq", "gptq", "compressed-tensors"):
+        # The files that were checked, even where Mistral's own format lies beside them.
+        arguments |= {"config_format": "hf", "load_format": "hf"}
+    if checkpoint.legacy_quantization:
+        arguments["hf_overrides"] = {"quantization_config": checkpoint.quantization}
+    if settings.quantization not in (None, "8bit"):
+        arguments["quantization"] = settings.quantization
+    on_device = _gpu_arguments if hardware.device == "gpu" else _cpu_arguments
+    arguments |= on_device(settings, checkpoint, hardware)
+    if settings.dtype:
+        arguments["dtype"] = settings.dtype
+    arguments |= settings.engine_args | {"model": str(checkpoint.folder)}
+    return arguments | _graph_sizes(arguments) if hardware.device == "gpu" else arguments
+
+
+def _graph_sizes(arguments: Json) -> Json:
+    """Capture CUDA graphs up to the largest batch that decodes. vLLM goes on to twice that, for short prefills."""
+    compilation, largest = arguments.get("compilation_config"), arguments["max_num_seqs"]
+    given = arguments.keys() | (compilation.keys() if isinstance(compilation, dict) else set())
+    # Speculation and the performance modes have their own rules for these sizes.
+    if given & {*_GRAPH_SIZE_ARGUMENTS, "speculative_config", "performance_mode"}:
+        return {}
+    if not isinstance(largest, int) or not isinstance(compilation, dict | None) or largest >= _LARGEST_GRAPH:
+        return {}
+    sizes = [size for size in (1, 2, 4, *range(8, 256, 8), *range(256, _LARGEST_GRAPH, 16)) if size < largest]
+    return {"cudagraph_capture_sizes": [*sizes, largest]}
+
+
+def _gpu_arguments(settings: Settings, checkpoint: Checkpoint, hardware: Hardware) -> Json:
+    """vLLM chooses the kernels for attention and for quantised weights."""
+    arguments: Json = {}
+    if checkpoint.format in ("awq", "gptq") and checkpoint.config.get("model_type") not in _OVERFLOW_FLOAT16:
+        arguments["dtype"] = "float16"  # That of their scales, whatever the config says.
+    if settings.quantization == "8bit":
+        # Per-channel FP8 needs FP8 arithmetic; older cards get the weight-only Marlin kernel.
+        arguments["quantization"] = "fp8_per_channel" if hardware.capability >= (8, 9) else "fp8_per_tensor"
+    if not settings.engine_args.keys() & set(PARALLEL_SIZES):
+        arguments["tensor_parallel_size"] = max(n for n in range(1, hardware.gpus + 1) if checkpoint.splits_into(n))
+    return arguments
+
+
+def _cpu_arguments(settings: Settings, checkpoint: Checkpoint, hardware: Hardware) -> Json:
+    arguments: Json = {
+        "dtype": "bfloat16" if hardware.bfloat16 else "float32",
+        "enforce_eager": True,
+        "block_size": 32,  # The least that its kernels take. Smaller blocks let prompts share more.
+        "max_num_batched_tokens": max(512, 2 * settings.max_concurrency),  # Keeps a long prefill's steps short.
+        "worker_extension_cls": f"{__package__}.cpu.worker.Extension",
+    }
+    if "gpu_memory_utilization" not in settings.engine_args:  # vLLM would take nearly all of the machine's memory.
+        wanted = max(_GIB, 2 * checkpoint.weight_bytes)
+        arguments["kv_cache_memory_bytes"] = min(wanted, usable_memory() // 4)
+    if settings.quantization == "8bit":
+        arguments["quantization"] = "spout_int8"
+    return arguments

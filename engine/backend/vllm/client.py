@@ -1,0 +1,218 @@
+"""vLLM's `AsyncLLM`, reduced to what decoding needs, with a heartbeat."""
+
+import asyncio
+from collections.abc import AsyncGenerator, Callable
+from contextlib import aclosing, suppress
+from hashlib import sha256
+from itertools import count
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from vllm import SamplingParams
+from vllm.exceptions import VLLMClientError
+from vllm.inputs import tokens_input
+from vllm.sampling_params import RequestOutputKind, StructuredOutputsParams
+from vllm.v1.engine.exceptions import EngineDeadError
+
+from ...errors import EngineError, RequestError
+from ...limits import Json
+from ...processes import fatal_signal, kill_with_descendants
+from ...request import Request
+from ..protocol import DecodeParams, Logprobs, Step
+from .grammar import GrammarCompiler
+from .logs import EngineLog
+from .patches import PAIRED
+
+_HEARTBEAT_SECONDS = 0.5
+
+
+class VllmBackend:
+    """A `Backend`. It is made on the engine's loop, and calls `on_failure` once if vLLM dies or stops answering."""
+
+    def __init__(self, llm: Any, log: EngineLog, stall_timeout: float, on_failure: Callable[[str], None]) -> None:
+        self.llm = llm
+        self.context: int = llm.model_config.max_model_len
+        self.progress = 0
+        self.processes: list[Any] = getattr(llm.engine_core.resources.engine_manager, "processes", [])
+        self._vocabulary_size: int = llm.model_config.get_vocab_size()
+        self._grammars = GrammarCompiler(llm.tokenizer)
+        self._log = log
+        self._ids = count()
+        self._cause = ""
+        self._heartbeat = asyncio.create_task(self._watch(stall_timeout, on_failure))
+
+    def check(self, request: Request) -> None:
+        for field in ("min_p", "logit_bias"):
+            if self.llm.vllm_config.speculative_config and getattr(request, field):
+                raise RequestError(field, "can't be combined with speculative decoding")
+
+    async def compile_schema(self, schema: Json, field: str) -> str:
+        return await self._grammars.compile(schema, field)
+
+    async def tokens(self, params: DecodeParams) -> AsyncGenerator[Step, None]:
+        request = params.request
+        async with aclosing(self._generate(params.sequences[0], self._params(params), request.cache_salt)) as outputs:
+            async for result in outputs:
+                output = result.outputs[0]
+                if output.finish_reason == "error" and params.schema is not None:
+                    field = "response_format" if request.wants_json else "tools"
+                    raise RequestError(field, "has a schema that the grammar could not follow to its end")
+                if output.finish_reason in ("abort", "error"):
+                    raise EngineError(f"vLLM ended the request with an {output.finish_reason}.")
+                if output.token_ids:
+                    yield Step(output.token_ids, _positions(output.logprobs) if output.logprobs else ())
+
+    async def next_token_logprobs(
+        self, sequences: list[list[int]], cache_salt: str | None = None
+    ) -> list[NDArray[np.float32]]:
+        async def after(ids: list[int], paired: bool) -> NDArray[np.float32]:
+            result = await self._one_token(ids, cache_salt, logprobs=-1, extra_args={PAIRED: True} if paired else None)
+            row = np.full(self._vocabulary_size, -np.inf, dtype=np.float32)
+            row[result.outputs[0].logprobs.token_ids] = result.outputs[0].logprobs.logprobs
+            return row
+
+        last = len(sequences) - 1
+        return await asyncio.gather(*(after(ids, index < last) for index, ids in enumerate(sequences)))
+
+    rows = next_token_logprobs  # Its released name.
+
+    async def prompt_logprobs(self, ids: list[int], count: int, cache_salt: str | None) -> list[Logprobs]:
+        result = await self._one_token(ids, cache_salt, prompt_logprobs=count)
+        return await asyncio.to_thread(_positions, result.prompt_logprobs)
+
+    async def warm_up(self) -> None:
+        request = Request("Hello")  # For its default sampling.
+        async for _ in self.tokens(DecodeParams(request, [[0]], 2, 0, 0, frozenset())):
+            pass
+
+    async def describe(self) -> Json:
+        config = self.llm.vllm_config
+        return dict(await self.llm.engine_core.call_utility_async("describe_worker")) | {
+            "dtype": str(config.model_config.dtype).removeprefix("torch."),
+            "context": self.context,
+            "tensor_parallel_size": config.parallel_config.tensor_parallel_size,
+            "max_num_batched_tokens": config.scheduler_config.max_num_batched_tokens,
+            "graph_sizes": len(config.compilation_config.cudagraph_capture_sizes or ()),
+        }
+
+    async def cause_of_death(self) -> EngineError:
+        """What to raise in place of vLLM's `EngineDeadError`, which gives no reason."""
+        await asyncio.wait([self._heartbeat])
+        return EngineError(self._cause)
+
+    @property
+    def busy(self) -> bool:
+        return bool(self.llm.output_processor.has_unfinished_requests())
+
+    def halt(self, reason: str) -> None:
+        """End vLLM's processes. They have nothing to save, and a stalled one would ignore a polite signal."""
+        self._cause = self._cause or reason
+        self._log.silence()
+        kill_with_descendants(self.processes)
+
+    async def close(self) -> None:
+        self._heartbeat.cancel()
+        self._grammars.close()
+        for process in self.processes:
+            process.join(5)
+        self.llm.shutdown(timeout=0)
+        await asyncio.sleep(0.01)  # Lets the tasks that vLLM cancelled end.
+        # vLLM leaves its ZeroMQ threads and its processes' pipes to the garbage collector, and they are in cycles.
+        for socket in list(self.llm.engine_core.ctx._sockets):
+            socket.close(linger=0)
+        self.llm.engine_core.resources.ctx.term()
+        processes, self.processes = self.processes, []
+        for process in processes:
+            with suppress(ValueError):  # It has outlived SIGKILL, as a process that waits on a broken driver can.
+                process.close()
+        self._log.close()
+
+    async def _one_token(self, ids: list[int], cache_salt: str | None, **options: Any) -> Any:
+        """A request that is made for the log-probabilities that come with it."""
+        fixed = {"temperature": 0, "flat_logprobs": True, "detokenize": False, "skip_clone": True}
+        params = SamplingParams(max_tokens=1, output_kind=RequestOutputKind.FINAL_ONLY, **fixed, **options)
+        (result,) = [result async for result in self._generate(ids, params, cache_salt)]
+        if not result.outputs[0].token_ids:
+            raise EngineError(f"vLLM ended the request with an {result.outputs[0].finish_reason}.")
+        return result
+
+    def _params(self, params: DecodeParams) -> SamplingParams:
+        request = params.request
+        return SamplingParams(
+            max_tokens=params.max_tokens,
+            min_tokens=params.min_tokens,
+            temperature=request.temperature,
+            top_p=request.top_p,
+            top_k=request.top_k if 0 < request.top_k < self._vocabulary_size else 0,
+            min_p=request.min_p,
+            presence_penalty=request.presence_penalty,
+            frequency_penalty=request.frequency_penalty,
+            repetition_penalty=request.repetition_penalty,
+            seed=params.seed,
+            stop_token_ids=sorted(params.end_tokens),
+            structured_outputs=None if params.schema is None else StructuredOutputsParams(json=params.schema),
+            ignore_eos=request.ignore_eos,
+            logit_bias=request.logit_bias or None,
+            allowed_token_ids=request.allowed_token_ids or None,
+            logprobs=request.logprobs,
+            flat_logprobs=True,
+            detokenize=False,
+            output_kind=RequestOutputKind.DELTA,
+            skip_clone=True,
+        )
+
+    async def _generate(
+        self, ids: list[int], params: SamplingParams, cache_salt: str | None
+    ) -> AsyncGenerator[Any, None]:
+        # A digest, as vLLM limits a salt's length and characters.
+        prompt = tokens_input(ids, cache_salt=sha256(cache_salt.encode()).hexdigest() if cache_salt else None)
+        try:
+            async with aclosing(self.llm.generate(prompt, params, f"spout-{next(self._ids)}")) as outputs:
+                async for output in outputs:
+                    yield output
+        except VLLMClientError as error:
+            raise RequestError(getattr(error, "parameter", None) or "request", str(error)) from None
+        except EngineDeadError:
+            raise await self.cause_of_death() from None
+
+    async def _watch(self, stall_timeout: float, on_failure: Callable[[str], None]) -> None:
+        trouble = await self._wait_for_trouble(stall_timeout)
+        self._cause = self._cause or trouble
+        on_failure(self._cause)
+
+    async def _read_progress(self) -> None:
+        self.progress = sum(await self.llm.engine_core.call_utility_all_async("computed_tokens"))
+
+    async def _wait_for_trouble(self, stall_timeout: float) -> str:
+        # vLLM's `check_health` can replace this once it fails for a stalled core.
+        # The core answers calls between its steps, so a full queue or a long, chunked prefill still answers.
+        while not self.llm.errored:
+            call = asyncio.ensure_future(self._read_progress())
+            call.add_done_callback(lambda done: done.cancelled() or done.exception())
+            # Counting beats, not reading a clock, keeps a freeze of the whole worker from looking like a stall.
+            beats = 0
+            try:
+                while not beats or not (call.done() or self.llm.errored):
+                    if beats * _HEARTBEAT_SECONDS >= stall_timeout:
+                        return f"The engine stalled: it made no progress for {stall_timeout:g} s."
+                    await asyncio.sleep(_HEARTBEAT_SECONDS)
+                    beats += 1
+            finally:
+                call.cancel()
+        return f"The engine died: {fatal_signal(self.processes) or self._log.first_error() or 'its process exited.'}"
+
+
+def _positions(flat: Any) -> list[Logprobs]:
+    """vLLM's `FlatLogprobs` has, for each position, the token itself and then the likeliest ones."""
+    ids, values = flat.token_ids, flat.logprobs
+    return [
+        Logprobs(
+            ids[start],
+            values[start],
+            flat.ranks[start],
+            list(zip(ids[start + 1 : end], values[start + 1 : end], strict=True)),
+        )
+        for start, end in zip(flat.start_indices, flat.end_indices, strict=True)
+        if end > start  # A prompt's first position is empty.
+    ]

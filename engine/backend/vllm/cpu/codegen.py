@@ -1,0 +1,207 @@
+"""Machine code for `x @ weights.T`, with float32 rows and weights of 4, 8 or 16 bits.
+
+LLVM builds it at start-up for the CPU at hand, so nobody needs a compiler. Weights lie in panels of
+`LANES` outputs, and each thread takes a run of panels. Weights are decoded as they are multiplied;
+for many rows, a quantised panel is decoded once, into a buffer that stays in the cache.
+"""
+
+import ctypes
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache, partial
+from typing import Any, NamedTuple
+
+from llvmlite import binding, ir
+
+LANES = 16
+STEP = 8  # Inputs for each turn of the inner loop. Widths and groups are multiples of it.
+_TILE = 6  # Rows at a time: their sums and one input's weights fill AVX2's registers.
+_BLOCK = 32 * _TILE  # Rows that go through all panels together, so that they stay in the cache.
+_LINE_BYTES = 64
+_READ_DATA_SOON = (0, 3, 1)  # llvm.prefetch's arguments.
+_ADDRESSES = ("x", "y", "values", "scales", "zeros")
+_SIZES = ("rows", "inputs", "outputs", "group")
+
+_INT, _INT32, _POINTER = ir.IntType(64), ir.IntType(32), ir.PointerType()
+_FLOATS, _HALVES, _WORDS, _OCTETS = (
+    ir.VectorType(kind, LANES) for kind in (ir.FloatType(), ir.HalfType(), _INT32, ir.IntType(8))
+)
+Value = Any
+Weights = Iterator[tuple[Value, list[Callable[[], Value]]]]
+
+
+class KernelArguments(ctypes.Structure):
+    """One product, `y = x @ weights.T`, with the weights laid out as in `PackedMatrix`."""
+
+    _fields_ = tuple((name, ctypes.c_int64) for name in _ADDRESSES + _SIZES)
+
+
+class Kernel(NamedTuple):
+    address: int  # Of a function that every OpenMP thread calls with the same `KernelArguments`.
+    owner: object  # Keeps the code in memory.
+
+
+@cache
+def kernel(bits: int) -> Kernel:
+    binding.initialize_native_target()
+    binding.initialize_native_asmprinter()
+    machine = binding.Target.from_default_triple().create_target_machine(
+        cpu=binding.get_host_cpu_name(), features=binding.get_host_cpu_features().flatten(), jit=True
+    )
+    module = binding.parse_assembly(str(_Writer(bits).module))
+    passes = binding.create_new_module_pass_manager()
+    passes.add_sroa_pass()  # Moves the sums and counters into registers.
+    passes.run(module, binding.create_pass_builder(machine, binding.create_pipeline_tuning_options()))
+    compiler = binding.create_mcjit_compiler(module, machine)
+    return Kernel(compiler.get_function_address("multiply"), compiler)
+
+
+class _Writer(ir.IRBuilder):
+    """Python's loops here are unrolled; those made with `loop` run in the kernel."""
+
+    def __init__(self, bits: int) -> None:
+        function = ir.Function(ir.Module(), ir.FunctionType(ir.VoidType(), [_POINTER]), "multiply")
+        super().__init__(function.append_basic_block())
+        self.bits = bits
+        self.arguments = {
+            name: self.load(self.at(function.args[0], _INT, _INT(index)), typ=_POINTER if name in _ADDRESSES else _INT)
+            for index, name in enumerate(_ADDRESSES + _SIZES)
+        }
+        self.buffer = self.alloca(_FLOATS, self.arguments["inputs"]) if bits < 16 else None
+        thread = self.zext(self.invoke("omp_get_thread_num", _INT32), _INT)
+        threads = self.zext(self.invoke("omp_get_num_threads", _INT32), _INT)
+        panels = self.udiv(self.arguments["outputs"], _INT(LANES))
+        first, last = self.share(panels, thread, threads)
+        with self.loop(_INT(0), self.arguments["rows"], _BLOCK) as start, self.loop(first, last) as panel:
+            self.panel(panel, start, self.least(self.arguments["rows"], self.add(start, _INT(_BLOCK))))
+        self.ret_void()
+
+    def panel(self, panel: Value, start: Value, end: Value) -> None:
+        if self.buffer is None:
+            self.tiles(panel, start, end, self.decoded)
+            return
+        with self.if_else(self.icmp_signed("<=", self.sub(end, start), _INT(_TILE))) as (few, many):
+            with few:
+                self.tiles(panel, start, end, self.decoded)
+            with many:
+                for position, weights in self.decoded(panel):
+                    for index, weight in enumerate(weights):
+                        self.store(weight(), self.at(self.buffer, _FLOATS, self.add(position, _INT(index))))
+                self.tiles(panel, start, end, self.buffered)
+
+    def tiles(self, panel: Value, start: Value, end: Value, source: Callable[[Value], Weights]) -> None:
+        """Tiles of even size, as one of few rows would leave the multipliers idle."""
+        rows = self.sub(end, start)
+        count = self.udiv(self.add(rows, _INT(_TILE - 1)), _INT(_TILE))
+        with self.loop(_INT(0), count) as number:
+            first, last = self.share(rows, number, count)
+            for size in range(1, _TILE + 1):
+                with self.if_then(self.icmp_signed("==", self.sub(last, first), _INT(size))):
+                    weights = self.prefetching(source(panel), panel, number, count)
+                    self.tile(panel, [self.add(self.add(start, first), _INT(row)) for row in range(size)], weights)
+
+    def tile(self, panel: Value, rows: list[Value], source: Weights) -> None:
+        xs = [self.at(self.arguments["x"], ir.FloatType(), self.mul(row, self.arguments["inputs"])) for row in rows]
+        sums = [self.variable(_FLOATS(None)) for _ in rows]
+        for position, weights in source:
+            starts = [self.at(x, ir.FloatType(), position) for x in xs]
+            for index, make in enumerate(weights):
+                weight = make()
+                for start, total in zip(starts, sums, strict=True):
+                    x = self.splat(self.read(start, ir.FloatType(), _INT(index)))
+                    self.store(self.multiply_add(x, weight, self.load(total)), total)
+        for row, total in zip(rows, sums, strict=True):
+            cell = self.add(self.mul(row, self.arguments["outputs"]), self.mul(panel, _INT(LANES)))
+            self.store(self.load(total), self.at(self.arguments["y"], ir.FloatType(), cell), align=4)
+
+    def decoded(self, panel: Value) -> Weights:
+        """Yields once, inside a loop over the inputs: the position, and a maker of each of the next `STEP` weights."""
+        inputs, group = self.arguments["inputs"], self.arguments["group"]
+        with self.loop(_INT(0), inputs, group) as start:
+            if self.bits < 16:
+                index = self.udiv(self.add(self.mul(panel, inputs), start), group)
+                scale = self.read(self.arguments["scales"], _FLOATS, index)
+                offset = self.fneg(
+                    self.fmul(scale, self.uitofp(self.read(self.arguments["zeros"], _OCTETS, index), _FLOATS))
+                )
+
+            def weight(values: Value, index: int) -> Value:
+                if self.bits == 16:
+                    return self.fpext(self.read(values, _HALVES, _INT(index)), _FLOATS)
+                word, shift = divmod(index * self.bits, 32)
+                shifted = self.lshr(self.read(values, _WORDS, _INT(word)), _WORDS(shift))
+                return self.multiply_add(
+                    self.sitofp(self.and_(shifted, _WORDS(2**self.bits - 1)), _FLOATS), scale, offset
+                )
+
+            with self.loop(start, self.add(start, group), STEP) as position:
+                values = self.values(panel, position)
+                yield position, [partial(weight, values, index) for index in range(STEP)]
+
+    def buffered(self, panel: Value) -> Weights:
+        """As `decoded`, from the buffer."""
+        with self.loop(_INT(0), self.arguments["inputs"], STEP) as position:
+            start = self.at(self.buffer, _FLOATS, position)
+            yield position, [partial(self.read, start, _FLOATS, _INT(index)) for index in range(STEP)]
+
+    def values(self, panel: Value, position: Value) -> Value:
+        one_input = ir.ArrayType(ir.IntType(8), LANES * self.bits // 8)
+        return self.at(
+            self.arguments["values"], one_input, self.add(self.mul(panel, self.arguments["inputs"]), position)
+        )
+
+    def prefetching(self, source: Weights, panel: Value, tile: Value, tiles: Value) -> Weights:
+        """Have each tile fetch its share of the next panel, so that memory works for as long as the multipliers do."""
+        pace = self.udiv(self.add(_INT(LANES * self.bits // 8 - 1), tiles), tiles)  # Bytes for each input.
+        first, _ = self.share(self.arguments["inputs"], tile, tiles)
+        start = self.values(self.add(panel, _INT(1)), first)
+        for position, weights in source:
+            for index in range(0, STEP, 8 * _LINE_BYTES // (LANES * self.bits)):
+                address = self.at(start, ir.IntType(8), self.mul(self.add(position, _INT(index)), pace))
+                self.invoke("llvm.prefetch.p0", ir.VoidType(), address, *map(_INT32, _READ_DATA_SOON))
+            yield position, weights
+
+    def share(self, total: Value, number: Value, count: Value) -> list[Value]:
+        """Where one of `count` even parts of `total` begins and ends."""
+        return [self.udiv(self.mul(total, part), count) for part in (number, self.add(number, _INT(1)))]
+
+    @contextmanager
+    def loop(self, start: Value, stop: Value, step: Value | int = 1) -> Iterator[Value]:
+        counter = self.variable(start)
+        test, body, after = (self.append_basic_block() for _ in range(3))
+        self.branch(test)
+        self.position_at_end(test)
+        index = self.load(counter)
+        self.cbranch(self.icmp_signed("<", index, stop), body, after)
+        self.position_at_end(body)
+        yield index
+        self.store(self.add(index, _INT(step) if isinstance(step, int) else step), counter)
+        self.branch(test)
+        self.position_at_end(after)
+
+    def variable(self, initial: Value) -> Value:
+        with self.goto_entry_block():
+            slot = self.alloca(initial.type)
+        self.store(initial, slot)
+        return slot
+
+    def at(self, base: Value, kind: Any, index: Value) -> Value:
+        address = self.gep(base, [index], source_etype=kind)
+        address.type = _POINTER
+        return address
+
+    def read(self, base: Value, kind: Any, index: Value) -> Value:
+        return self.load(self.at(base, kind, index), typ=kind, align=1)
+
+    def invoke(self, name: str, result: Any, *arguments: Value) -> Value:
+        signature = ir.FunctionType(result, [argument.type for argument in arguments])
+        return self.call(self.module.globals.get(name) or ir.Function(self.module, signature, name), arguments)
+
+    def multiply_add(self, a: Value, b: Value, c: Value) -> Value:
+        return self.invoke(f"llvm.fmuladd.v{LANES}f32", _FLOATS, a, b, c)
+
+    def least(self, a: Value, b: Value) -> Value:
+        return self.invoke("llvm.smin.i64", _INT, a, b)
+
+    def splat(self, scalar: Value) -> Value:
+        return self.shuffle_vector(self.insert_element(_FLOATS(None), scalar, _INT32(0)), _FLOATS(None), _WORDS(None))

@@ -1,0 +1,92 @@
+"""Changes to vLLM 0.32's CPU worker that are for speed alone. Each can go once vLLM is as quick without it."""
+
+import ctypes
+from typing import Any
+
+import torch
+from vllm.model_executor.layers import utils as layer_utils
+from vllm.model_executor.layers.quantization import auto_awq
+from vllm.v1.sample import rejection_sampler, sampler
+from vllm.v1.sample.ops import topk_topp_sampler
+
+from .kernels import pack_as_half
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+_dispatch_dense = layer_utils.dispatch_cpu_unquantized_gemm
+_repack_by_unpacking = auto_awq._convert_awq_to_standard_format
+_filter_by_sorting = topk_topp_sampler.apply_top_k_top_p
+_gather_logprobs = sampler.Sampler.gather_logprobs
+
+
+def install() -> None:
+    layer_utils.dispatch_cpu_unquantized_gemm = _dispatch_half
+    auto_awq._convert_awq_to_standard_format = _repack_awq
+    topk_topp_sampler.apply_top_k_top_p = rejection_sampler.apply_top_k_top_p = _filter_top
+    sampler.Sampler.gather_logprobs = staticmethod(_gather_unsorted)
+    sampler.batched_count_greater_than = _count_greater
+
+
+def keep_buffers() -> None:
+    """Once the weights are in, have malloc keep a step's buffers, which it would free and fault in at each layer."""
+    libc = ctypes.CDLL(None)
+    libc.malloc_trim(0)
+    libc.mallopt(_M_MMAP_THRESHOLD, 32 * 2**20)
+    libc.mallopt(_M_TRIM_THRESHOLD, 128 * 2**20)
+
+
+def _dispatch_half(layer: Any, remove_weight: bool) -> None:
+    if not pack_as_half(layer):
+        _dispatch_dense(layer, remove_weight)
+    elif remove_weight:
+        layer.weight = torch.nn.Parameter(torch.empty(0), requires_grad=False)
+
+
+def _repack_awq(layer: Any, weights: str, zeros: str | None, bits: int) -> None:
+    """vLLM unpacks every 4-bit weight to 32 bits, which takes minutes for a 7B model. Here it gets eight rows only."""
+    words = getattr(layer, weights).data
+    if bits != 4:
+        _repack_by_unpacking(layer, weights, zeros, bits)
+        return
+    getattr(layer, weights).data = words[:8]
+    _repack_by_unpacking(layer, weights, zeros, bits)
+    # The words of eight inputs are a square of 8 by 8 weights. Swapping ever smaller corners transposes it.
+    for rows, mask in ((4, 0x0000FFFF), (2, 0x00FF00FF), (1, 0x0F0F0F0F)):
+        upper, lower = words.unflatten(0, (-1, 2, rows)).unbind(1)
+        difference = (upper >> 4 * rows).bitwise_xor_(lower).bitwise_and_(mask)
+        lower ^= difference
+        upper ^= difference.bitwise_left_shift_(4 * rows)
+    squares = words.unflatten(0, (-1, 8))
+    getattr(layer, weights).data = squares[:, auto_awq._REVERSE_AWQ_PACK_ORDER].transpose(1, 2).flatten(1)
+
+
+def _filter_top(logits: torch.Tensor, k: torch.Tensor | None, p: torch.Tensor | None) -> torch.Tensor:
+    """vLLM sorts the whole vocabulary for top-p, even where top-k leaves only a few tokens."""
+    if k is None or p is None:
+        return _filter_by_sorting(logits, k, p)
+    few = k <= 1024
+    whole = ~few & ((k < logits.shape[1]) | (p < 1))
+    if whole.any():
+        logits[whole] = _filter_by_sorting(logits[whole], k[whole], p[whole])
+    if few.any():
+        rows = logits[few]
+        top, tokens = rows.topk(int(k[few].max()))
+        logits[few] = rows.fill_(-torch.inf).scatter_(1, tokens, _filter_by_sorting(top, k[few], p[few]))
+    return logits
+
+
+def _gather_unsorted(logprobs: torch.Tensor, count: int, token_ids: torch.Tensor) -> Any:
+    """For a mix, vLLM sorts the whole vocabulary for every request in the batch. Only the top 20 need any order."""
+    size = logprobs.shape[1]
+    if count < size:
+        return _gather_logprobs(logprobs, count, token_ids)
+    top = _gather_logprobs(logprobs, min(size, 128), token_ids)
+    every = torch.arange(size, dtype=torch.int32).expand(len(logprobs), size)
+    return top._replace(
+        logprob_token_ids=torch.cat((top.logprob_token_ids, every), 1), logprobs=torch.cat((top.logprobs, logprobs), 1)
+    )
+
+
+def _count_greater(logprobs: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
+    """vLLM compiles this line on first use, which takes many seconds and a C++ compiler."""
+    return (logprobs >= values).sum(-1)

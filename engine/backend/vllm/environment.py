@@ -1,0 +1,90 @@
+"""The environment variables that vLLM, torch and their compilers read."""
+
+import os
+import sysconfig
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from ...limits import Json
+from ...settings import Device, Settings
+from ...weights.fetch import configure_hub
+from .cgroup import usable_cores
+
+PARALLEL_SIZES = ("tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size")
+# Each compiler that a start can run has a cache of its own.
+_CACHES = {
+    "VLLM_CACHE_ROOT": "vllm",
+    "TRITON_CACHE_DIR": "triton",
+    "FLASHINFER_WORKSPACE_BASE": "flashinfer",
+    "CUDA_CACHE_PATH": "cuda",
+}
+_SOCKET_FOLDER = "VLLM_RPC_BASE_PATH"
+
+
+def spans_hosts(arguments: Json) -> bool:
+    """Whether these engine arguments can put some of vLLM's processes on other hosts."""
+    backends = {str(arguments.get(name)) for name in ("distributed_executor_backend", "data_parallel_backend")}
+    return arguments.get("nnodes", 1) != 1 or "ray" in backends or "data_parallel_address" in arguments
+
+
+def environment(settings: Settings, device: Device) -> dict[str, str]:
+    """Defaults for variables that vLLM and torch read when they are imported."""
+    arguments = settings.engine_args
+    variables = {"VLLM_NO_USAGE_STATS": "1", "VLLM_CONFIGURE_LOGGING": "0"}
+    if not spans_hosts(arguments):
+        variables["VLLM_HOST_IP"] = "127.0.0.1"
+    # Beside the weights, so that one volume or one folder of an image holds all that a second start needs.
+    if _writable(caches := settings.hub_cache / "spout"):
+        variables |= {name: str(caches / folder) for name, folder in _CACHES.items()}
+    if device == "gpu":
+        # It is compiled with nvcc at the first start, and never serves a request with a seed, which all of ours have.
+        variables["VLLM_USE_FLASHINFER_SAMPLER"] = "0"
+    else:
+        workers = 1
+        for name in PARALLEL_SIZES:
+            workers *= size if isinstance(size := arguments.get(name), int) and size > 0 else 1
+        variables |= {
+            # vLLM would keep one core from the model, and put a lone worker in a process of its own.
+            "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+            "OMP_NUM_THREADS": str(max(1, usable_cores() // workers)),
+            # By default, threads spin so long for each other that any other work on the machine all but stops them.
+            "GOMP_SPINCOUNT": "5000",
+            "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+        }
+    return variables
+
+
+def apply_environment(settings: Settings, device: Device) -> None:
+    """Call before importing vLLM. A variable that is already set keeps its value."""
+    configure_hub()
+    for name, value in environment(settings, device).items():
+        os.environ.setdefault(name, value)
+    # vLLM runs ninja, which pip puts in a folder that is not on the PATH of a Cog image or of an inactive venv.
+    path, scripts = os.get_exec_path(), sysconfig.get_path("scripts")
+    if scripts not in path:
+        os.environ["PATH"] = os.pathsep.join([*path, scripts])
+
+
+def _writable(folder: Path) -> bool:
+    return os.access(next(path for path in (folder, *folder.parents) if os.path.exists(path)), os.W_OK)
+
+
+@contextmanager
+def temporary_sockets(arguments: Json) -> Iterator[None]:
+    """Give vLLM a private folder for its sockets while it starts. Once connected, they need no name.
+
+    vLLM never removes them, and fails where TMPDIR makes their path longer than the 107 bytes that Linux allows.
+    """
+    if _SOCKET_FOLDER in os.environ or spans_hosts(arguments):
+        yield
+        return
+    with tempfile.TemporaryDirectory(prefix="spout-") as folder:
+        descriptor = os.open(folder, os.O_PATH)
+        os.environ[_SOCKET_FOLDER] = f"/proc/{os.getpid()}/fd/{descriptor}"
+        try:
+            yield
+        finally:
+            del os.environ[_SOCKET_FOLDER]
+            os.close(descriptor)

@@ -1,0 +1,108 @@
+"""Compiles each new schema in a process of its own, so that vLLM's core only meets grammars that are cheap."""
+
+import asyncio
+import json
+import socket
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+from ...errors import RequestError, SpoutError
+from ...limits import MAX_GRAMMAR_BYTES, MAX_GRAMMAR_SECONDS, Json
+
+_SERVER = Path(__file__).with_name("grammar_server")
+_AT_ONCE = 8
+_REMEMBERED = 256
+# The keywords that can make a grammar large, to name when one is past the limits.
+_COSTLY = (
+    "pattern",
+    "patternProperties",
+    "allOf",
+    "oneOf",
+    "anyOf",
+    "minProperties",
+    "maxProperties",
+    "minItems",
+    "maxItems",
+    "enum",
+    "properties",
+)
+
+
+class GrammarCompiler:
+    """Use it on one event loop. Its server starts with the first schema."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        self._tokenizer = tokenizer
+        self._server: subprocess.Popen[bytes] | None = None
+        self._jobs: socket.socket | None = None
+        self._starting = asyncio.Lock()
+        self._places = asyncio.Semaphore(_AT_ONCE)
+        self._results: dict[str, Json] = {}
+
+    async def compile(self, schema: Json, field: str) -> str:
+        """The schema as llguidance is to get it."""
+        text = json.dumps(schema)
+        result = self._results.pop(text, None) or await self._ask(text)
+        self._results[text] = result
+        if len(self._results) > _REMEMBERED:
+            del self._results[next(iter(self._results))]
+        if "error" in result:
+            raise RequestError(field, result["error"])
+        return str(result["schema"])
+
+    def close(self) -> None:
+        if self._server and self._jobs:
+            self._jobs.close()
+            self._server.kill()
+            self._server.wait()
+
+    async def _ask(self, text: str) -> Json:
+        async with self._places:
+            ours, theirs = socket.socketpair()
+            with ours:  # Closing it ends the compiling process, as when the caller leaves.
+                with theirs:
+                    socket.send_fds(await self._connection(), [b"."], [theirs.fileno()])
+                ours.setblocking(False)
+                loop, reply = asyncio.get_running_loop(), b""
+                await loop.sock_sendall(ours, text.encode() + b"\n")
+                if not await loop.sock_recv(ours, 1):
+                    raise SpoutError("The process that compiles grammars ended unexpectedly.")
+                while data := await loop.sock_recv(ours, 2**16):
+                    reply += data
+        if reply.endswith(b"\n"):
+            return dict(json.loads(reply))
+        keywords = ", ".join([keyword for keyword in _COSTLY if f'"{keyword}":' in text][:3]) or "nesting"
+        limits = f"{MAX_GRAMMAR_SECONDS:g} s and {MAX_GRAMMAR_BYTES >> 20} MiB"
+        return {"error": f"has a schema whose grammar is past the limits of {limits}. Simplify its {keywords}"}
+
+    async def _connection(self) -> socket.socket:
+        async with self._starting:
+            if not self._server or self._server.poll() is not None:
+                self.close()
+                await asyncio.shield(asyncio.to_thread(self._start))
+        assert self._jobs
+        return self._jobs
+
+    def _start(self) -> None:
+        setup = {
+            "tokenizer": self._tokenizer.backend_tokenizer.to_str(),
+            "eos": self._tokenizer.eos_token_id,
+            "seconds": MAX_GRAMMAR_SECONDS,
+            "bytes": MAX_GRAMMAR_BYTES,
+        }
+        jobs, theirs = socket.socketpair()
+        with theirs:
+            server = subprocess.Popen(
+                [sys.executable, _SERVER, str(theirs.fileno())],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,  # Rust reports each process that reaches its memory limit.
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,  # Ctrl-C is not for it. It ends when its socket closes.
+            )
+        self._jobs, self._server = jobs, server
+        assert server.stdin
+        with server.stdin:
+            server.stdin.write(json.dumps(setup).encode())

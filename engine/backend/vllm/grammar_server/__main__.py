@@ -1,0 +1,81 @@
+"""Takes a socket for each schema, and forks a process that compiles it within limits on time and memory."""
+
+import fcntl
+import json
+import os
+import resource
+import signal
+import socket
+import sys
+from pathlib import Path
+from typing import Any
+
+from jsonschema import Draft7Validator, Draft202012Validator, SchemaError
+from llguidance import LLMatcher, LLTokenizer
+from rewrite import for_llguidance  # type: ignore[import-not-found]  # This folder is run as a program.
+
+# Validating takes about 1 ms for each keyword, and is only for a better message.
+_WORTH_VALIDATING = 4096
+
+
+def serve(jobs: socket.socket, setup: dict[str, Any]) -> None:
+    tokenizer = LLTokenizer(setup["tokenizer"], eos_token=setup["eos"])
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # Linux then reaps the children.
+    while descriptors := socket.recv_fds(jobs, 1, 1)[1]:
+        with socket.socket(fileno=descriptors[0]) as caller:
+            if os.fork() == 0:
+                try:
+                    jobs.close()
+                    answer(caller, tokenizer, setup["seconds"], setup["bytes"])
+                finally:
+                    os._exit(0)
+
+
+def answer(caller: socket.socket, tokenizer: LLTokenizer, seconds: float, memory: int) -> None:
+    """Each limit is a signal or a failed allocation that ends this process, so it holds inside Rust code too."""
+    text = caller.makefile("rb").readline()
+    fcntl.fcntl(caller, fcntl.F_SETOWN, os.getpid())
+    fcntl.fcntl(caller, fcntl.F_SETFL, os.O_ASYNC)  # SIGIO comes when the caller closes its end.
+    caller.sendall(b".")
+    in_use = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
+    resource.setrlimit(resource.RLIMIT_AS, (in_use + memory, in_use + memory))
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    os.nice(10)
+    signal.setitimer(signal.ITIMER_PROF, seconds)
+    reply = compile_schema(text, tokenizer)
+    fcntl.fcntl(caller, fcntl.F_SETFL, 0)
+    caller.sendall(json.dumps(reply).encode() + b"\n")
+
+
+def compile_schema(text: bytes, tokenizer: LLTokenizer) -> dict[str, str]:
+    try:
+        schema = json.dumps(for_llguidance(json.loads(text)))
+        matcher = LLMatcher(tokenizer, LLMatcher.grammar_from_json_schema(schema), log_level=0)
+        matcher.compute_bitmask()
+        error = matcher.get_error()
+    except (ValueError, TypeError, AttributeError) as malformed:
+        error = str(malformed)
+    return {"error": explain(error, text)} if error else {"schema": schema}
+
+
+def explain(error: str, text: bytes) -> str:
+    if len(text) <= _WORTH_VALIDATING:
+        invalid = [problem for draft in (Draft202012Validator, Draft7Validator) if (problem := validate(draft, text))]
+        if len(invalid) == 2:
+            return f"is not a valid JSON Schema at {invalid[0].json_path}: {invalid[0].message[:200]}"
+    error = " ".join(error.partition("<state>")[0].split())[:300]
+    if "regex" in error:
+        return f"has a pattern that is not supported: {error}"
+    return "is not supported: " + error.replace("min/maxProperties", "minProperties and maxProperties are")
+
+
+def validate(draft: Any, text: bytes) -> SchemaError | None:
+    try:
+        draft.check_schema(json.loads(text))
+    except SchemaError as error:
+        return error
+    return None
+
+
+if __name__ == "__main__":
+    serve(socket.socket(fileno=int(sys.argv[1])), json.load(sys.stdin))

@@ -1,0 +1,204 @@
+"""Starting vLLM: quickly, quietly, and with a short reason when it fails."""
+
+import asyncio
+import dataclasses
+import gc
+import logging
+import multiprocessing
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Coroutine
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import ExitStack, closing
+from importlib import import_module
+from multiprocessing.process import BaseProcess
+from typing import TYPE_CHECKING, Any, Self, TypeVar
+
+import psutil
+
+from ...errors import SetupError, SpoutError
+from ...limits import Json
+from ...processes import fatal_signal, kill_with_descendants
+from ...settings import Settings, installed_device
+from ...weights.fetch import prepare
+from .arguments import engine_arguments
+from .environment import apply_environment, spans_hosts, temporary_sockets
+from .hardware import check_gpu, check_shared_memory, find_hardware
+from .logs import EngineLog
+from .phases import PHASES, Phases, StallDetector, work_done
+
+if TYPE_CHECKING:
+    from .client import VllmBackend
+
+log = logging.getLogger("spout")
+T = TypeVar("T")
+
+_POLL_SECONDS = 0.5
+_FROZEN_AT_IMPORT = gc.get_freeze_count()
+# A start changes the environment and patches vLLM, both for the whole process.
+_ONE_AT_A_TIME = threading.Lock()
+
+
+class Startup:
+    """One start of vLLM, on a loop that runs in another thread. Call `load` inside the `with` block."""
+
+    def __init__(self, settings: Settings, loop: asyncio.AbstractEventLoop) -> None:
+        self._settings = settings
+        self._loop = loop
+        self._loop_clock = time.CLOCK_PROCESS_CPUTIME_ID
+        self._processes: set[BaseProcess] = set()
+
+    def __enter__(self) -> Self:
+        with ExitStack() as stack:
+            stack.enter_context(_ONE_AT_A_TIME)
+            stack.enter_context(temporary_sockets(self._settings.engine_args))
+            self._cleanup = stack.pop_all()
+        self.phases = Phases()
+        self._earlier_cores, self._earlier_children = _vllm_processes(), set(psutil.Process().children(recursive=True))
+        return self
+
+    def __exit__(self, failure: object, *_: object) -> None:
+        self._cleanup.close()
+        if not failure:
+            self.phases.finish()
+
+    def load(
+        self, with_tokenizer: Callable[[Any, int, set[int]], T], on_failure: Callable[[str], None], metrics: bool
+    ) -> tuple[T, "VllmBackend"]:
+        """`with_tokenizer` is called before the weights load, with the vocabulary's size and the end tokens too."""
+        settings, device = self._settings, installed_device()
+        apply_environment(settings, device)
+        self._log = EngineLog(settings.verbose)
+        if gc.get_freeze_count() > _FROZEN_AT_IMPORT:  # An earlier start froze its engine, which may be closed by now.
+            gc.unfreeze()
+            gc.collect()
+        collecting = gc.isenabled()
+        gc.disable()  # Importing vLLM makes millions of objects that last, and scanning them takes seconds.
+        try:
+            if device == "gpu":
+                check_gpu(find_hardware(device))  # Before a download of gigabytes.
+            self.phases.enter("fetch")
+            with ThreadPoolExecutor(1) as background:
+                checkpoint = prepare(settings, device, while_downloading=lambda: background.submit(_import_vllm))
+            log.info("Loading %s on the %s.", settings.model_name, device.upper())
+            self.phases.enter("imports")
+            _import_vllm()
+            self.phases.enter("configure")
+            arguments = engine_arguments(settings, checkpoint, find_hardware(device), metrics)
+            made, backend = self._supervise(self._launch(arguments, checkpoint.end_tokens, with_tokenizer, on_failure))
+            self.phases.enter("warmup")
+            self._warm_up(backend)
+        except BaseException as error:
+            with closing(self._log):
+                if isinstance(error, Exception) and not isinstance(error, SpoutError):
+                    raise self._explain(error) from error
+                raise
+        finally:
+            (gc.enable if collecting else gc.disable)()
+        self._log.silence()
+        return made, backend
+
+    async def _launch(
+        self,
+        arguments: Json,
+        end_tokens: set[int],
+        with_tokenizer: Callable[[Any, int, set[int]], T],
+        on_failure: Callable[[str], None],
+    ) -> tuple[T, "VllmBackend"]:
+        """Runs on the engine's thread. The core is forked from it, and Linux ends the core when that thread ends."""
+        from vllm.tokenizers import cached_tokenizer_from_config
+        from vllm.v1.engine.async_llm import AsyncLLM
+        from vllm.v1.executor import Executor
+
+        from . import patches
+        from .client import VllmBackend
+
+        self._loop_clock = time.pthread_getcpuclockid(threading.get_ident())
+        config = configure(arguments)
+        if not spans_hosts(arguments):
+            check_shared_memory(config.parallel_config.world_size)
+        tokenizer = cached_tokenizer_from_config(config.model_config)
+        made = with_tokenizer(tokenizer, config.model_config.get_vocab_size(), end_tokens)
+        full_context = config.model_config.max_model_len
+
+        self.phases.enter("load")
+        patches.install(self._log.path)
+        gc.freeze()  # The collector would otherwise touch, and so copy, the pages that the fork shares.
+        gc.enable()
+        llm = AsyncLLM(config, Executor.get_class(config), not arguments["disable_log_stats"], log_requests=False)
+        backend = VllmBackend(llm, self._log, self._settings.stall_timeout, on_failure)
+        if backend.context < full_context:
+            log.warning("Memory allows a context of %d tokens, not the model's %d.", backend.context, full_context)
+        return made, backend
+
+    def _supervise(self, launch: Coroutine[Any, Any, T]) -> T:
+        """Wait for the launch, and end it if it stalls or the caller is interrupted."""
+        others, earlier = self._earlier_cores, self._earlier_children
+        launching: Future[T] = asyncio.run_coroutine_threadsafe(launch, self._loop)
+        detector = StallDetector(self._settings.stall_timeout)
+        watching = not spans_hosts(self._settings.engine_args)  # Work on another host can't be seen from here.
+        try:
+            while not wait([launching], _POLL_SECONDS).done:
+                self._processes |= _vllm_processes() - others
+                self.phases.follow(self._log.text())
+                started = set(psutil.Process().children(recursive=True)) - earlier
+                work = time.clock_gettime(self._loop_clock) + work_done(started)
+                if watching and detector.stalled(work, _POLL_SECONDS):
+                    raise TimeoutError(
+                        f"it made no progress for {self._settings.stall_timeout:g} s (SPOUT_STALL_TIMEOUT)."
+                    )
+        except BaseException:
+            kill_with_descendants(_vllm_processes() - others)
+            raise
+        self.phases.follow(self._log.text())
+        return launching.result()
+
+    def _warm_up(self, backend: "VllmBackend") -> None:
+        """A first request runs the sampler's kernels, and fails now if it would later."""
+        try:
+            self._supervise(backend.warm_up())
+        except BaseException:
+            backend.halt("The start failed.")
+            wait([asyncio.run_coroutine_threadsafe(backend.close(), self._loop)], 10)
+            raise
+
+    def _explain(self, error: Exception) -> SetupError:
+        own = str(error).partition("[type=")[0]  # pydantic goes on to quote its whole input.
+        cause = own if isinstance(error, TimeoutError) else f"{type(error).__name__}: {own}"
+        if "See root cause above" in own:
+            cause = self._log.first_error() or fatal_signal(self._processes) or cause
+        message = f"vLLM could not start while {PHASES[self.phases.current]}: {' '.join(cause.split())[:600]}"
+        if not self._settings.verbose and (text := self._log.text()):
+            with tempfile.NamedTemporaryFile("w", prefix="spout-", suffix=".log", delete=False) as saved:
+                saved.write(text)
+            message += f"\nIts log is in {saved.name}; SPOUT_VERBOSE=1 shows it as it runs."
+        return SetupError(message)
+
+
+def _vllm_processes() -> set[BaseProcess]:
+    return {child for child in multiprocessing.active_children() if child.name.startswith(("EngineCore", "VLLM"))}
+
+
+def _import_vllm() -> None:
+    import_module("vllm.v1.engine.async_llm")
+
+
+def configure(arguments: Json) -> Any:
+    """vLLM's whole config, with the defaults that its own server gets."""
+    from vllm.engine.arg_utils import AsyncEngineArgs
+    from vllm.usage.usage_lib import UsageContext
+
+    # Without a model, vLLM would look its default one up, which fails when the Hub is offline.
+    defaults = AsyncEngineArgs(model=arguments["model"])
+    if unknown := arguments.keys() - {field.name for field in dataclasses.fields(defaults)}:
+        raise SetupError(f"SPOUT_ENGINE_ARGS: vLLM has no engine argument named {', '.join(sorted(unknown))}")
+    if "worker_extension_cls" in arguments:
+        import_module(arguments["worker_extension_cls"].rpartition(".")[0])  # It may register a quantisation.
+    # JSON can only give a dict where vLLM wants one of its config classes.
+    configs = {
+        name: type(getattr(defaults, name))(**value)
+        for name, value in arguments.items()
+        if isinstance(value, dict) and dataclasses.is_dataclass(getattr(defaults, name))
+    }
+    return AsyncEngineArgs(**arguments | configs).create_engine_config(UsageContext.OPENAI_API_SERVER)

@@ -1,0 +1,163 @@
+"""The form that an answer must have: the schema that constrains it, and the tool calls in it."""
+
+import json
+import secrets
+from typing import Any
+
+from ..backend.protocol import ToolParser
+from ..errors import RequestError
+from ..limits import MAX_SCHEMA_BYTES, MAX_SCHEMA_COUNT, Json
+from ..messages import FunctionCall, ToolCall
+from ..request import Request
+from .text import StopMatcher
+
+_COUNTS = ("minItems", "maxItems", "minProperties", "maxProperties")
+_NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": False}
+
+
+def check_schema(schema: Any, field: str) -> None:
+    """The checks that are quick. The backend makes the rest when it compiles the schema."""
+    if not isinstance(schema, dict):
+        raise RequestError(field, "needs a JSON Schema, as an object")
+    if len(json.dumps(schema)) > MAX_SCHEMA_BYTES:
+        raise RequestError(field, "has a schema past the limit of 64 KiB")
+    pending: list[Any] = [schema]
+    while pending:
+        node = pending.pop()
+        if isinstance(node, dict):
+            if isinstance(reference := node.get("$ref"), str) and not reference.startswith("#"):
+                raise RequestError(field, "has a $ref to another document, which is never fetched")
+            for key in _COUNTS:
+                if isinstance(node.get(key), int | float) and node[key] > MAX_SCHEMA_COUNT:
+                    raise RequestError(field, f"has {key} past the limit of {MAX_SCHEMA_COUNT}")
+            pending += node.values()
+        elif isinstance(node, list):
+            pending += node
+        elif isinstance(node, int) and not -(2**63) <= node < 2**63:  # A grammar would round it.
+            raise RequestError(field, "has an integer past the limit of 64 bits")
+
+
+def check_tools(tools: list[Json]) -> None:
+    check_schema({"anyOf": [tool["function"].get("parameters") or {} for tool in tools]}, "tools")
+
+
+def response_schema(response_format: Json) -> Json:
+    """The schema in OpenAI's `response_format`. A bare JSON Schema stands for itself."""
+    kind = response_format.get("type")
+    schema: Any = response_format
+    if kind == "json_object":
+        schema = response_format.get("schema", {"type": "object"})
+    elif kind == "json_schema":
+        wrapper = response_format.get("json_schema")
+        schema = wrapper.get("schema") if isinstance(wrapper, dict) else None
+    check_schema(schema, "response_format")
+    return dict(schema)
+
+
+def _forced_functions(request: Request) -> list[Json] | None:
+    """The functions of which the model must call one, or None where it is free to answer in text."""
+    choice = request.tool_choice
+    if choice in (None, "", "auto", "none"):
+        return None
+    if not request.tools:
+        raise RequestError("tool_choice", "needs tools")
+    functions = {tool["function"]["name"]: tool["function"] for tool in request.offered_tools}
+    if not request.named_tool:
+        return list(functions.values())
+    if request.named_tool not in functions:
+        raise RequestError("tool_choice", f"should be auto, none, required or one of {', '.join(functions)}")
+    return [functions[request.named_tool]]
+
+
+def _arguments_schema(function: Json) -> Json:
+    return {"type": "object"} | (function.get("parameters") or _NO_ARGUMENTS)
+
+
+def _calls_schema(functions: list[Json], several: bool) -> Json:
+    """An array of calls. Each function's schema keeps its own definitions, whose names may clash with another's."""
+    definitions, calls = {}, []
+    for number, function in enumerate(functions):
+        own = {key: value for key, value in _arguments_schema(function).items() if key not in ("$id", "id", "$schema")}
+        definitions[f"f{number}"] = _rebase(own, f"#/$defs/f{number}")
+        properties = {"name": {"const": function["name"]}, "parameters": {"$ref": f"#/$defs/f{number}"}}
+        calls.append(_NO_ARGUMENTS | {"properties": properties, "required": list(properties)})
+    array = {"type": "array", "minItems": 1, "items": {"anyOf": calls}, "$defs": definitions}
+    return array if several else array | {"maxItems": 1}
+
+
+def _rebase(node: Any, base: str) -> Any:
+    if isinstance(node, list):
+        return [_rebase(item, base) for item in node]
+    if not isinstance(node, dict):
+        return node
+    return {
+        key: base + value[1:] if key == "$ref" and isinstance(value, str) else _rebase(value, base)
+        for key, value in node.items()
+    }
+
+
+class OutputFormat:
+    """`schema` constrains the answer, and `field` is the one to blame for it."""
+
+    def __init__(self, request: Request, parser: ToolParser | None) -> None:
+        self._request = request
+        self.parser = parser
+        self.field = "response_format" if request.wants_json else "tools"
+        self.schema = response_schema(request.response_format or {}) if request.wants_json else None
+        self._tools = request.offered_tools
+        check_tools(self._tools)
+        if forced := _forced_functions(request):
+            several = request.parallel_tool_calls
+            self.schema = _arguments_schema(forced[0]) if request.named_tool else _calls_schema(forced, several)
+        elif self._tools and not parser:
+            raise RequestError("tool_choice", "auto needs SPOUT_TOOL_PARSER, as this model's family is not known")
+
+    def split(self, answer: str) -> tuple[str, tuple[ToolCall, ...]]:
+        """An answer's text and its calls. A call that was cut short stays text."""
+        try:
+            text, calls = self._find_calls(answer)
+        except ValueError:
+            return answer, ()
+        # Mistral's templates accept only ids of nine letters or digits.
+        return text, tuple(
+            ToolCall(id=secrets.token_hex(5)[:9], function=FunctionCall(name=name, arguments=arguments))
+            for name, arguments in (calls if self._request.parallel_tool_calls else calls[:1])
+        )
+
+    def _find_calls(self, answer: str) -> tuple[str, list[tuple[str, str]]]:
+        if self.schema is None and self.parser:
+            return self.parser.parse(answer, self._tools)
+        value, name = json.loads(answer), self._request.named_tool
+        calls = [{"name": name, "parameters": value}] if name else value
+        return "", [(call["name"], json.dumps(call["parameters"], ensure_ascii=False)) for call in calls]
+
+
+class ToolCallFilter:
+    """Passes an answer's text through until a tool call may have begun, and holds the rest for the parser."""
+
+    def __init__(self, output_format: OutputFormat) -> None:
+        # A forced call has no marker: the whole answer is the call.
+        parser = output_format.parser if output_format.schema is None else None
+        self._markers = StopMatcher(parser.markers if parser else ())
+        self._openings = parser.openings if parser else ("",)
+        self._answer: list[str] = []
+        self._passed = 0
+        self._begun = self._holding = False
+
+    def push(self, text: str) -> str:
+        self._answer.append(text)
+        if not self._begun:
+            if not text.strip():
+                return ""
+            text, self._begun = "".join(self._answer), True
+            self._holding = text.lstrip().startswith(self._openings)
+        if self._holding:
+            return ""
+        passed = self._markers.push(text)
+        self._passed += len(passed)
+        self._holding = self._markers.stopped
+        return passed
+
+    def held(self) -> tuple[str, bool]:
+        """The text that was not passed on, and whether it may hold a call."""
+        return "".join(self._answer)[self._passed :], self._holding

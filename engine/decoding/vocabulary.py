@@ -1,0 +1,63 @@
+"""The bytes that each token stands for. The detokenizer and healing both work on these."""
+
+import json
+import re
+from bisect import bisect_left
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from ..errors import SetupError
+
+if TYPE_CHECKING:
+    from tokenizers import Tokenizer
+
+_BYTE_PIECE = re.compile(r"<0x([0-9A-F]{2})>")
+
+
+def _byte_level_alphabet() -> dict[int, int]:
+    """Byte-level BPE spells visible bytes as themselves, and the others as code points from 256 on."""
+    hidden = [*range(33), *range(127, 161), 173]
+    return {256 + rank: byte for rank, byte in enumerate(hidden)}
+
+
+class Vocabulary:
+    """`pieces[id]` is a token's bytes. Special tokens and the model's padding ids have none."""
+
+    def __init__(self, tokenizer: "Tokenizer", size: int = 0) -> None:
+        decoder = json.loads(tokenizer.decoder.__getstate__()) if tokenizer.decoder else {}
+        steps = {step.get("type"): step for step in decoder.get("decoders", [decoder])}
+        if not steps.keys() & {"ByteLevel", "ByteFallback", "Metaspace"}:
+            raise SetupError("This model's tokenizer is neither byte-level BPE nor SentencePiece, which Spout needs.")
+        # SentencePiece puts a space before a text, and takes it off again when it decodes.
+        self.pads_start = "Strip" in steps or steps.get("Metaspace", {}).get("prepend_scheme", "never") != "never"
+
+        ids = tokenizer.get_vocab()
+        self.pieces = [b""] * max(size, max(ids.values()) + 1)
+        self.special: dict[int, bytes] = {}
+        added = tokenizer.get_added_tokens_decoder()
+        alphabet = _byte_level_alphabet()
+        for piece, token in ids.items():
+            if token in added and added[token].special:
+                self.special[token] = piece.encode()
+            elif "ByteLevel" in steps:
+                spelt = piece.translate(alphabet)
+                as_it_stands = token in added or max(spelt, default="") > "\xff"
+                self.pieces[token] = piece.encode() if as_it_stands else spelt.encode("latin-1")
+            elif byte := _BYTE_PIECE.fullmatch(piece):
+                self.pieces[token] = bytes.fromhex(byte[1])
+            else:
+                self.pieces[token] = piece.replace("▁", " ").encode()
+
+    @cached_property
+    def pieces_with_special(self) -> list[bytes]:
+        return [self.special.get(token, piece) for token, piece in enumerate(self.pieces)]
+
+    @cached_property
+    def _by_bytes(self) -> list[int]:
+        return sorted(range(len(self.pieces)), key=self.pieces.__getitem__)
+
+    def extensions(self, prefix: bytes) -> list[int]:
+        """Every token whose bytes begin with `prefix`, or equal it."""
+        start = bisect_left(self._by_bytes, prefix, key=self.pieces.__getitem__)
+        end = bisect_left(self._by_bytes, True, start, key=lambda token: not self.pieces[token].startswith(prefix))
+        return self._by_bytes[start:end]

@@ -1,0 +1,33 @@
+"""The errors that Spout raises. Each has a message that is written for the user."""
+
+
+class SpoutError(Exception):
+    """An error whose message is written for the user."""
+
+
+class RequestError(SpoutError):
+    """The request can't be served; `field` names the part at fault."""
+
+    def __init__(self, field: str, problem: str) -> None:
+        super().__init__(field, problem)
+        self.field = field
+        self.problem = problem
+
+    def __str__(self) -> str:
+        return f"{self.field}: {self.problem}"
+
+
+class ContextLengthError(RequestError):
+    """The prompt leaves no room for an answer in a context of `context` tokens."""
+
+    def __init__(self, field: str, problem: str, context: int = 0) -> None:
+        super().__init__(field, problem)
+        self.context = context
+
+
+class SetupError(SpoutError):
+    """The engine can't start with these settings or weights."""
+
+
+class EngineError(SpoutError):
+    """The engine died, stalled or was closed."""

@@ -1,0 +1,139 @@
+"""The HTTP routes. The app runs on the engine's loop."""
+
+from collections.abc import Awaitable, Callable
+from functools import partial
+
+import fastapi
+from fastapi.responses import Response
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from pydantic import Field, create_model
+from starlette.exceptions import HTTPException
+
+from ...core import Engine
+from ...errors import RequestError
+from ...limits import Json, check_size
+from ...request import Request, pop_stream, with_defaults
+from ...stream import ajoin
+from ..openai.api import OpenAI
+from ..openai.events import event_stream
+from ..openai.fields import ignored_header
+from ..openai.shapes import CHAT, COMPLETIONS, MODELS, Events
+from .exchange import Admission, Call, Exchange, json_response
+from .gate import Gate, refusal
+
+GENERATE_MAX_NEW_TOKENS = 1024
+INTERVAL = 0.02
+
+OpenAIRoute = Callable[[str, Json, float], Awaitable[Json | Events]]
+
+_GenerateBody = create_model(
+    "GenerateBody",
+    __base__=Request,
+    max_new_tokens=(int, Field(GENERATE_MAX_NEW_TOKENS, ge=1, description="The most tokens to write.")),
+    history=(list[tuple[str, str]], Field([], description="Earlier turns, as [user, assistant] pairs.")),
+    stream=(bool, Field(False, description="Answer in server-sent events.")),
+)
+
+
+def generate_request(body: Json) -> tuple[Request, bool]:
+    """The request in a body of /generate/, and whether it is to stream."""
+    history, streamed = body.pop("history", None), pop_stream(body)
+    if history not in (None, []):
+        check_size({"history": history})
+        if not isinstance(history, list) or not all(
+            isinstance(pair, list) and len(pair) == 2 and all(isinstance(text, str) for text in pair)
+            for pair in history
+        ):
+            raise RequestError("history", "should be a list of [user, assistant] pairs of strings")
+        if body.get("messages") or not body.get("prompt"):
+            raise RequestError("history", "needs a prompt, and can't be combined with messages")
+        roles = ("user", "assistant")
+        body["messages"] = [{"role": roles[side], "content": pair[side]} for pair in history for side in (0, 1)]
+    return with_defaults(body, {"max_new_tokens": GENERATE_MAX_NEW_TOKENS}), streamed
+
+
+def _documented(schema: Json, example: Json) -> Json:
+    return {"requestBody": {"required": True, "content": {"application/json": {"schema": schema, "example": example}}}}
+
+
+def create_app(engine: Engine, openai: OpenAIRoute | None = None) -> fastapi.FastAPI:
+    """`openai` answers OpenAI's routes in place of Spout's own translation."""
+    app = fastapi.FastAPI(title="Spout", summary="An open LLM as a stream of text.", redoc_url=None)
+    app.add_middleware(Gate, settings=engine.settings)
+    schema = _GenerateBody.model_json_schema(ref_template="#/components/schemas/{model}")
+    components = schema.pop("$defs")
+    api = OpenAI(engine)
+    exchange = partial(Exchange, engine, Admission(engine.settings))
+
+    @app.exception_handler(HTTPException)
+    async def no_such_route(_: fastapi.Request, error: HTTPException) -> Response:
+        return refusal(error.status_code, f"{error.detail}. /docs lists the routes.", error.headers)
+
+    async def generate(call: Call) -> Json | Events:
+        request, streamed = await engine.run_in_thread(partial(generate_request, call.body), call.size)
+        stream = engine.stream(request, interval=INTERVAL)
+        if not streamed:
+            answer = await ajoin(stream)
+            return await engine.run_in_thread(partial(answer.to_json, "response"), 0)
+        return await event_stream(stream, lambda chunk: chunk.to_json("response"))
+
+    async def complete(route: str, call: Call) -> Json | Events:
+        if openai:
+            return await openai(route, call.body, INTERVAL)
+        return await api.answer(
+            route, call.body, INTERVAL, call.size, lambda names: call.headers.update(ignored_header(names))
+        )
+
+    @app.post("/generate", include_in_schema=False)
+    @app.post("/generate/", openapi_extra=_documented(schema, {"prompt": "Hello"}))
+    async def generate_text() -> Response:
+        """Answer with `response` and the summary's fields, or with `stream` in server-sent events."""
+        return exchange(generate, 422)
+
+    hello = {"messages": [{"role": "user", "content": "Hello"}]}
+
+    @app.post(CHAT, openapi_extra=_documented({"type": "object"}, hello))
+    @app.post(COMPLETIONS, openapi_extra=_documented({"type": "object"}, {"prompt": "Hello"}))
+    async def completions(request: fastapi.Request) -> Response:
+        """As in OpenAI's API."""
+        return exchange(partial(complete, request.scope["route"].path), 400)
+
+    @app.get(MODELS)
+    async def models() -> Response:
+        """As in OpenAI's API."""
+        return exchange(partial(complete, MODELS), 400)
+
+    @app.get(MODELS + "/{model:path}")
+    async def model(model: str) -> Response:
+        """As in OpenAI's API."""
+        return exchange(partial(complete, f"{MODELS}/{model}"), 404)
+
+    @app.post("/tokenize", openapi_extra=_documented({"type": "object"}, hello))
+    @app.post("/detokenize", openapi_extra=_documented({"type": "object"}, {"tokens": [1, 2]}))
+    async def tokens(request: fastapi.Request) -> Response:
+        """As on vLLM's server."""
+        return exchange(partial(complete, request.scope["route"].path), 400)
+
+    def status() -> Json:
+        return {"status": "unhealthy", "error": engine.problem} if engine.problem else {"status": "ok"}
+
+    @app.head("/", include_in_schema=False)
+    @app.get("/")
+    async def root() -> Json:
+        """The model and its status."""
+        about = {"model": engine.model.name, "max_model_len": engine.context}
+        return about | status() | {"active_requests": engine.active_requests}
+
+    @app.head("/health", include_in_schema=False)
+    @app.get("/health")
+    async def health() -> Response:
+        """200, or 503 with the cause. It needs no key."""
+        return json_response(status(), 503 if engine.problem else 200)
+
+    @app.get("/metrics")
+    async def metrics() -> Response:
+        """vLLM's metrics, for Prometheus."""
+        return Response(generate_latest(), media_type=CONTENT_TYPE_LATEST)
+
+    app.openapi().setdefault("components", {}).setdefault("schemas", {}).update(components)
+    return app

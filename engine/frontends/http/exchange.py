@@ -1,0 +1,142 @@
+"""One HTTP exchange: read the body, take a place in the queue, and send the answer until the caller leaves."""
+
+import asyncio
+import json
+from collections.abc import Awaitable, Callable, Mapping
+from contextlib import aclosing
+from dataclasses import dataclass, field
+from functools import partial
+
+import fastapi
+from fastapi.responses import Response
+from starlette.requests import ClientDisconnect
+from starlette.types import Receive, Scope, Send
+
+from ...core import Engine
+from ...errors import EngineError, RequestError, SpoutError
+from ...limits import Json, check_body_size, parse_json
+from ...settings import Settings
+from ..openai.shapes import Events, error_body
+from .gate import refusal
+
+# A caller that sends or reads nothing for this long is dropped.
+IDLE_SECONDS = 60
+# The memory for all the bodies that are still arriving. Small ones are let in even when it is full.
+MAX_UPLOAD_BYTES = 2**30
+_SMALL_BYTES = 64 * 2**10
+
+
+class Admission:
+    """What is left of the server's bounds. A request takes a place only once its whole body is here."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.places = settings.max_concurrency + settings.max_queue
+        self.upload_bytes = MAX_UPLOAD_BYTES
+
+
+class _Full(Exception):
+    """The server has no room for this request now."""
+
+
+@dataclass
+class Call:
+    """A request's JSON and its size in bytes. A route can add to the response's headers."""
+
+    body: Json
+    size: int
+    headers: dict[str, str] = field(default_factory=dict)
+
+
+class Exchange(Response):
+    def __init__(
+        self,
+        engine: Engine,
+        admission: Admission,
+        produce: Callable[[Call], Awaitable[Json | Events]],
+        bad_request: int,
+    ) -> None:
+        """`bad_request` is the status for a `RequestError`."""
+        super().__init__()
+        self._engine = engine
+        self._admission = admission
+        self._produce = produce
+        self._bad_request = bad_request
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        places = int(scope["method"] == "POST")
+        try:
+            data = await self._read(fastapi.Request(scope, receive))
+            if self._admission.places < places:
+                raise _Full
+        except ClientDisconnect:
+            return
+        except RequestError as error:
+            await json_response(error_body(error), 413)(scope, receive, send)
+            return
+        except _Full:
+            full = refusal(429, "The queue is full. Try again shortly.", {"Retry-After": "1"})
+            await full(scope, receive, send)
+            return
+        self._admission.places -= places
+        # With the body read, `receive` returns only when the caller has gone.
+        tasks = [asyncio.create_task(self._reply(data, scope, receive, send)), asyncio.ensure_future(receive())]
+        try:
+            done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+            done.pop().result()
+        except TimeoutError:
+            return
+        finally:
+            self._admission.places += places
+            for task in tasks:
+                task.cancel()
+
+    async def _read(self, request: fastapi.Request) -> bytes:
+        data = bytearray()
+        try:
+            async with asyncio.timeout(IDLE_SECONDS):
+                async for part in request.stream():
+                    data += part
+                    self._admission.upload_bytes -= len(part)
+                    check_body_size(data, "body")
+                    if self._admission.upload_bytes < 0 and len(data) > _SMALL_BYTES:
+                        raise _Full
+        except TimeoutError:
+            raise RequestError("body", f"took more than {IDLE_SECONDS} s to arrive") from None
+        finally:
+            self._admission.upload_bytes += len(data)
+        return bytes(data)
+
+    async def _reply(self, data: bytes, scope: Scope, receive: Receive, send: Send) -> None:
+        call = Call({}, len(data))
+        try:
+            if scope["method"] == "POST":
+                call.body = await self._parse(data)
+            result, status = await self._produce(call), 200
+        except SpoutError as error:
+            statuses = {RequestError: self._bad_request, EngineError: 503}
+            result, status = (
+                error_body(error),
+                next((statuses[kind] for kind in statuses if isinstance(error, kind)), 500),
+            )
+        if isinstance(result, dict):
+            await json_response(result, status, call.headers)(scope, receive, send)
+            return
+        headers = call.headers | {"content-type": "text/event-stream; charset=utf-8", "cache-control": "no-cache"}
+        raw = [(name.lower().encode(), value.encode()) for name, value in headers.items()]
+        async with aclosing(result) as events:
+            await send({"type": "http.response.start", "status": 200, "headers": raw})
+            async for text in events:
+                async with asyncio.timeout(IDLE_SECONDS):
+                    await send({"type": "http.response.body", "body": text.encode(), "more_body": True})
+        await send({"type": "http.response.body"})
+
+    async def _parse(self, data: bytes) -> Json:
+        parse = partial(parse_json, data, "body")
+        body = parse() if len(data) <= _SMALL_BYTES else await self._engine.run_in_thread(parse, len(data))
+        if not isinstance(body, dict):
+            raise RequestError("body", "should be a JSON object")
+        return body
+
+
+def json_response(content: Json, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
+    return Response(json.dumps(content), status, headers, media_type="application/json")

@@ -1,0 +1,42 @@
+"""`spout serve`: runs the HTTP app until a signal, or until the engine fails."""
+
+import logging
+from concurrent.futures import wait
+
+from ...core import Engine
+from ...errors import EngineError
+from ...settings import Settings
+from ..lifecycle import LAST_WORDS_SECONDS, stop_requested
+from ..listening import bind, url_of
+
+log = logging.getLogger("spout")
+
+
+def serve(settings: Settings, host: str, port: int) -> int:
+    listener = bind(host, port, None if settings.api_key else "Set SPOUT_API_KEY to ask for a key.")
+    with listener, Engine(settings, metrics=True) as engine:
+        import uvicorn
+
+        from .app import create_app
+
+        app = create_app(engine)
+        level = "info" if settings.verbose else "error"
+        server = uvicorn.Server(uvicorn.Config(app, log_level=level, lifespan="off", ws="none"))
+        stopping = stop_requested()
+        serving = engine.submit(server.serve([listener]))
+        for ending in (serving, engine.failure):
+            ending.add_done_callback(lambda _: stopping.set())
+        log.info("Ready at %s", url_of(listener))
+
+        stopping.wait()
+        if engine.failure.done():
+            wait([serving], LAST_WORDS_SECONDS)
+        server.should_exit = True
+        if not wait([serving], LAST_WORDS_SECONDS if engine.failure.done() else settings.shutdown_grace).done:
+            engine.halt("The server is shutting down.")
+            wait([serving], LAST_WORDS_SECONDS)
+        else:
+            serving.result()
+        if engine.failure.done():
+            raise EngineError(engine.failure.result())
+    return 0

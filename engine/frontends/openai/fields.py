@@ -1,0 +1,131 @@
+"""What clients put in a body, sorted into what is served, ignored or refused."""
+
+import logging
+from typing import Any
+from urllib.parse import quote
+
+from ...errors import RequestError
+from ...limits import Json, parse_json
+from ...request import ALIASES, Request
+
+log = logging.getLogger("spout")
+
+# These shape the call or its response, and are no part of a `Request`.
+CALL_FIELDS = {
+    "model",
+    "n",
+    "stream",
+    "stream_options",
+    "echo",
+    "top_logprobs",
+    "return_tokens_as_token_ids",
+    "return_token_strs",
+}
+# What other servers call our fields. Where a body has both names, ours wins.
+_OTHER_NAMES = {
+    **dict.fromkeys(("n_predict", "num_predict", "max_output_tokens"), "max_new_tokens"),
+    **dict.fromkeys(("repeat_penalty", "rep_pen"), "repetition_penalty"),
+    "min_new_tokens": "min_tokens",
+    "stopping_strings": "stop",
+    "random_seed": "seed",
+    "add_bos_token": "add_special_tokens",
+    "template_vars": "chat_template_kwargs",
+}
+_SCHEMA_NAMES = ("guided_json", "json_schema")
+# Bookkeeping and hints, which can't change what a right answer is.
+_HINTS = {
+    *("user", "metadata", "store", "safety_identifier", "service_tier", "request_id", "priority", "extra_headers"),
+    *("prompt_cache_key", "prompt_cache_retention", "cache_prompt", "keep_alive", "timeout", "prediction"),
+    *("reasoning_effort", "verbosity", "include_reasoning"),
+}
+# Values that turn off a sampler that we lack. For all others, that is 0 or false.
+_NEUTRAL = {
+    **dict.fromkeys(("typical_p", "typical", "tfs", "tfs_z", "best_of", "num_beams", "length_penalty"), 1),
+    **dict.fromkeys(("encoder_repetition_penalty", "guidance_scale", "cfg_scale", "temperature_last"), 1),
+    "spaces_between_special_tokens": True,
+    "do_sample": True,
+    "modalities": ["text"],
+}
+# Without these, the caller would get another kind of answer than the one that was asked for.
+_REFUSED = {
+    **dict.fromkeys(
+        ("audio", "modalities", "images", "prompt_embeds"), "is not supported: Spout takes and writes only text"
+    ),
+    **dict.fromkeys(
+        ("previous_response_id", "conversation"), "is not supported: nothing is stored, so send all the messages"
+    ),
+    **dict.fromkeys(("functions", "function_call"), "is not supported: use tools and tool_choice"),
+    **dict.fromkeys(
+        (
+            "structured_outputs",
+            "guided_regex",
+            "guided_choice",
+            "guided_grammar",
+            "grammar",
+            "grammar_string",
+            "regex_pattern",
+        ),
+        "is not supported: constrain the answer with a JSON Schema in response_format",
+    ),
+    **dict.fromkeys(
+        ("chat_template", "documents", "suffix", "web_search_options", "use_beam_search"), "is not supported"
+    ),
+}
+_MOST_NAMED = 32
+_logged: set[str] = set()
+
+
+def sort_fields(body: Json) -> tuple[Json, list[str]]:
+    """The fields to serve, under our names, and the names of those that are ignored though they ask for something."""
+    served, translated, ignored = {}, {}, []
+    for name, value in body.items():
+        if name in Request.model_fields or name in ALIASES or name in CALL_FIELDS:
+            if value is not None:
+                served[name] = value
+        elif name in _OTHER_NAMES:
+            translated[_OTHER_NAMES[name]] = value
+        elif name == "do_sample" and value is False:
+            translated["temperature"] = 0
+        elif schema := _schema_in(name, value):
+            translated["response_format"] = {"type": "json_schema", "json_schema": {"schema": schema}}
+        elif name in _HINTS or (name in _NEUTRAL and value == _NEUTRAL[name]) or _is_empty(name, value):
+            continue
+        elif name in _REFUSED:
+            raise RequestError(name, _REFUSED[name])
+        else:
+            ignored.append(name)
+    given = {ALIASES.get(name, name) for name in served}
+    served |= {name: value for name, value in translated.items() if name not in given and value is not None}
+    # To llama.cpp and its clients, -1 means no limit.
+    limits = [name for name in served if ALIASES.get(name, name) == "max_new_tokens"]
+    served |= {name: 2**31 for name in limits if served[name] == -1}
+    _log_once(ignored)
+    return served, ignored
+
+
+def _is_empty(name: str, value: Any) -> bool:
+    """An empty `web_search_options` turns the search on."""
+    return value is None or (not value and name != "web_search_options")
+
+
+def _schema_in(name: str, value: Any) -> Any:
+    if name == "structured_outputs" and isinstance(value, dict) and [key for key in value if value[key]] == ["json"]:
+        name, value = "guided_json", value["json"]
+    if name not in _SCHEMA_NAMES or not value:
+        return None
+    return parse_json(value, name) if isinstance(value, str) else value
+
+
+def _printable(names: list[str]) -> list[str]:
+    """A name is the caller's text, so it must not be able to end a header or a line of the log."""
+    return [quote(name[:64], safe="", errors="replace") for name in names[:_MOST_NAMED]]
+
+
+def ignored_header(names: list[str]) -> dict[str, str]:
+    return {"X-Spout-Ignored": ", ".join(_printable(names))[:2048]} if names else {}
+
+
+def _log_once(names: list[str]) -> None:
+    if len(_logged) < 1024 and (new := [name for name in _printable(names) if name not in _logged]):
+        _logged.update(new)
+        log.warning("Ignoring fields that Spout doesn't have: %s.", ", ".join(new))

@@ -1,0 +1,87 @@
+"""RunPod's job inputs and worker-vllm's variables, in our terms."""
+
+import os
+from typing import Any
+
+from ...errors import RequestError, SetupError
+from ...limits import Json
+from ...request import RAW_TEMPLATE, Request, with_defaults
+from ...settings import Settings
+from ..openai.shapes import CHAT, COMPLETIONS
+
+CHATML_END = "<|im_end|>"
+_NEED_A_CHAT = ("messages", "system_prompt", "mix_system_prompt", "tools")
+
+SETTING_VARIABLES = {
+    "MODEL_NAME": "model",
+    "MODEL_REVISION": "revision",
+    "MAX_MODEL_LEN": "max_model_len",
+    "QUANTIZATION": "quantization",
+    "DTYPE": "dtype",
+    "MAX_CONCURRENCY": "max_concurrency",
+    "TRUST_REMOTE_CODE": "trust_remote_code",
+    "TOOL_CALL_PARSER": "tool_parser",
+}
+ENGINE_VARIABLES = {
+    "TENSOR_PARALLEL_SIZE": ("tensor_parallel_size", int),
+    "GPU_MEMORY_UTILIZATION": ("gpu_memory_utilization", float),
+    "OPENAI_SERVED_MODEL_NAME_OVERRIDE": ("served_model_name", str),
+}
+
+
+def worker_vllm_settings(flags: Json) -> Settings:
+    """Flags come first, then our variables, then worker-vllm's."""
+    ours = Settings(**flags).model_dump(exclude_unset=True)
+    # RunPod's form writes "None" and "auto" for a setting that is left alone.
+    variables = {name: value for name, value in os.environ.items() if value.lower() not in ("", "none", "auto")}
+    theirs = {setting: variables[name] for name, setting in SETTING_VARIABLES.items() if name in variables}
+    engine_args = {}
+    for name, (argument, parse) in ENGINE_VARIABLES.items():
+        if name in variables:
+            try:
+                engine_args[argument] = parse(variables[name])
+            except ValueError:
+                raise SetupError(f"{name}: should be a number, not {variables[name]}") from None
+    return Settings(**theirs | ours | {"engine_args": engine_args | ours.get("engine_args", {})})
+
+
+def _object(value: Any, field: str) -> Json:
+    if not isinstance(value, dict):
+        raise RequestError(field, "should be a JSON object")
+    return value
+
+
+def _flatten(job_input: Any) -> Json:
+    """A job's fields, wherever they stand: at its top or in `sampling_params`."""
+    fields = {name: value for name, value in _object(job_input, "input").items() if value is not None}
+    sampling = _object(fields.pop("sampling_params", {}), "sampling_params")
+    for name in sampling.keys() & fields.keys():
+        if sampling[name] not in (None, fields[name]):
+            raise RequestError(name, "is given twice, differently: in the input and in its sampling_params")
+    return sampling | fields
+
+
+def simple_request(job_input: Any) -> Request:
+    fields = _flatten(job_input)
+    raw = {} if any(fields.get(name) for name in _NEED_A_CHAT) else {"prompt_template": RAW_TEMPLATE}
+    request = with_defaults(fields, {"repetition_penalty": 1.15, **raw})
+    return request.model_copy(update={"stop": [*request.stop, CHATML_END]})
+
+
+def worker_vllm_call(job_input: Any) -> tuple[str, Json]:
+    """The OpenAI route and body that a job for worker-vllm stands for."""
+    fields = _flatten(job_input)
+    for route, body in (("openai_route", "openai_input"), ("route", "body")):
+        if route in fields or body in fields:
+            inner = _object(fields.get(body, {}), body)
+            for name in sorted(fields.keys() - {route, body}):
+                if fields[name] != inner.get(name, False):
+                    raise RequestError(name[:64], f"belongs inside {body}")
+            return str(fields.get(route, CHAT)), inner
+    if not any(fields.get(name) for name in ("prompt", "messages", "prompt_token_ids")):
+        raise RequestError("input", "needs prompt, messages or openai_route")
+    if fields.pop("apply_chat_template", False) or any(fields.get(name) for name in _NEED_A_CHAT):
+        if "prompt" in fields and not fields.keys() & {"messages", "prompt_template"}:
+            fields["messages"] = [{"role": "user", "content": fields.pop("prompt")}]
+        return CHAT, fields
+    return COMPLETIONS, fields

@@ -1,0 +1,154 @@
+"""`spout runpod`: a serverless worker on RunPod's SDK, with a simple handler or as its worker-vllm."""
+
+import asyncio
+import json
+import logging
+import multiprocessing
+import os
+import signal
+import socket
+import sys
+import threading
+import time
+from collections.abc import AsyncGenerator, Awaitable, Callable
+from contextlib import aclosing
+from typing import Any
+
+from ...core import Engine
+from ...errors import EngineError, SetupError, SpoutError
+from ...limits import Json
+from ..lifecycle import LAST_WORDS_SECONDS, STOP_SIGNALS
+from ..openai.api import OpenAI
+from .inputs import simple_request, worker_vllm_call, worker_vllm_settings
+
+log = logging.getLogger("spout")
+
+# Each yield is an HTTP request to RunPod.
+INTERVAL = 0.1
+# RunPod refuses a result past 20 MB, and the SDK only logs that.
+MAX_RESULT_BYTES = 19 * 10**6
+# How long a job that the SDK has taken may need to reach the engine.
+_HANDOVER_SECONDS = 1
+_JOB_SOURCES = {"RUNPOD_WEBHOOK_GET_JOB", "RUNPOD_REALTIME_PORT"}
+_SDK_DEFAULTS = {
+    "RUNPOD_LOG_LEVEL": "INFO",  # Its default prints every answer.
+    # These would run once the engine has proved the machine and taken its memory, and one calls out to the internet.
+    "RUNPOD_SKIP_AUTO_SYSTEM_CHECKS": "true",
+    "RUNPOD_SKIP_GPU_CHECK": "true",
+}
+
+
+def simple_handler(engine: Engine) -> Callable[[Json], Awaitable[str | Json]]:
+    async def handle(job: Json) -> str | Json:
+        try:
+            request = simple_request(job.get("input"))
+            answer = await engine.agenerate(request)
+            if not request.wants_token_details:
+                return str(answer)
+            _check_result(len(json.dumps(result := answer.to_json())))
+            return result
+        except SpoutError as error:
+            return {"error": str(error)}
+
+    return handle
+
+
+def streaming_handler(engine: Engine, openai: OpenAI) -> Callable[[Json], AsyncGenerator[str | Json, None]]:
+    async def handle(job: Json) -> AsyncGenerator[str | Json, None]:
+        events: list[str] = []
+
+        async def answer() -> Json | None:
+            result = await openai.answer(*worker_vllm_call(job.get("input")), INTERVAL)
+            if isinstance(result, dict):
+                _check_result(len(json.dumps(result)))
+                return result
+            size = 0
+            async with aclosing(result):
+                async for event in result:
+                    _check_result(size := size + len(json.dumps(event)))  # The result repeats the whole stream.
+                    if event.startswith('data: {"error"'):
+                        raise SpoutError(json.loads(event.removeprefix("data: "))["error"]["message"])
+                    events.append(event)
+            return None
+
+        answering = asyncio.wrap_future(engine.submit(answer()))
+        try:
+            while events or not answering.done():
+                await asyncio.wait([answering], timeout=INTERVAL)
+                if ready := len(events):
+                    yield "".join(events[:ready])
+                    del events[:ready]
+            if whole := answering.result():
+                yield whole
+        except SpoutError as error:
+            yield {"error": str(error)}
+        finally:
+            answering.cancel()
+
+    return handle
+
+
+def _check_result(size: int) -> None:
+    if size > MAX_RESULT_BYTES:
+        raise SpoutError("The result is past RunPod's limit of 20 MB. Ask for fewer tokens, answers or logprobs.")
+
+
+def work(flags: Json, stream: bool, sdk_arguments: list[str]) -> int:
+    for name, value in _SDK_DEFAULTS.items():
+        os.environ.setdefault(name, value)
+    settings = worker_vllm_settings(flags)
+    if not (sdk_arguments or os.environ.keys() & _JOB_SOURCES or os.path.exists("test_input.json")):
+        raise SetupError(
+            """There is no RunPod queue here. To try one job: --test_input '{"input": {"prompt": "Hi"}}'"""
+        )
+    with Engine(settings) as engine:
+        import runpod
+        from runpod.serverless.modules.worker_state import JobsProgress
+
+        # The SDK would wait for ever for jobs that a killed worker left on its list. This can go once it doesn't.
+        if stale := JobsProgress():
+            stale.clear()
+        handler: Callable[[Json], Any] = streaming_handler(engine, OpenAI(engine)) if stream else simple_handler(engine)
+        _bound_shutdown(engine)
+        sys.argv[1:] = sdk_arguments
+        runpod.serverless.start(
+            {
+                "handler": handler,
+                "concurrency_modifier": lambda _: settings.max_concurrency,
+                "return_aggregate_stream": True,
+            }
+        )
+        if engine.failure.done():
+            raise EngineError(engine.failure.result())
+    return 0
+
+
+def _bound_shutdown(engine: Engine) -> None:
+    """The SDK drains on SIGTERM, but for as long as it takes, and never exits for a dead engine.
+
+    This can go once it has a grace period, and a way for a handler to end the worker.
+    """
+    # The SDK replaces our signal handlers, but Python also writes each signal to this socket.
+    signals, sender = socket.socketpair()
+    sender.setblocking(False)
+    signal.set_wakeup_fd(sender.detach())
+
+    def enforce() -> None:
+        while signals.recv(1)[0] not in STOP_SIGNALS:
+            pass
+        deadline = time.monotonic() + engine.settings.shutdown_grace
+        idle_from = time.monotonic() + _HANDOVER_SECONDS
+        while time.monotonic() < min(deadline, idle_from) and not engine.problem:
+            time.sleep(0.05)
+            if engine.busy:
+                idle_from = time.monotonic() + _HANDOVER_SECONDS
+        engine.halt("The worker is shutting down.")
+        time.sleep(LAST_WORDS_SECONDS)
+        if engine.failure.done():
+            log.error("spout: %s", engine.failure.result())
+        for heartbeat in multiprocessing.active_children():
+            heartbeat.kill()
+        os._exit(1 if engine.failure.done() else 0)
+
+    threading.Thread(target=enforce, daemon=True).start()
+    engine.failure.add_done_callback(lambda _: os.kill(os.getpid(), signal.SIGTERM))

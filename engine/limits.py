@@ -1,0 +1,81 @@
+"""The limits on a caller's input, and JSON parsing that keeps within them."""
+
+import json
+import re
+from collections.abc import Mapping, Sized
+from typing import Any
+
+from .errors import RequestError
+
+MAX_TEXT_BYTES = 4 * 2**20
+MAX_MESSAGES = 10_000
+MAX_STOPS = 64
+MAX_STOP_LENGTH = 1024
+MAX_JSON_DEPTH = 64
+MAX_JSON_VALUES = 250_000
+MAX_TOOLS = 128
+MAX_SCHEMA_BYTES = 64 * 2**10
+# For counts of items and properties, which a grammar has to spell out.
+MAX_SCHEMA_COUNT = 4096
+MAX_GRAMMAR_SECONDS = 0.5
+MAX_GRAMMAR_BYTES = 256 * 2**20
+MAX_LOGPROBS = 20
+# These three are for all the answers of one call together.
+MAX_CHOICES = 128
+MAX_REPEATED_TOKENS = 2**18
+MAX_PROMPT_LOGPROBS = 2**20
+# vLLM's GPU model runner has tables of 1,024 and 128 token ids. The model's own end tokens share the second.
+MAX_LISTED_TOKENS = 1024
+MAX_STOP_TOKENS = 120
+# JSON's escapes triple the size of most scripts, so a body may be larger than its text.
+MAX_BODY_BYTES = 4 * MAX_TEXT_BYTES
+
+Json = dict[str, Any]
+
+_JSON_STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"?')
+
+
+def parse_json(text: str | bytes, field: str) -> Any:
+    """Parse a caller's JSON, blaming `field` if it isn't any."""
+    if len(text) > MAX_JSON_VALUES:  # Millions of tiny values would take seconds, and far more memory, to build.
+        data = text.encode(errors="replace") if isinstance(text, str) else text
+        frame = _JSON_STRING.sub(b"", data, count=2 * MAX_JSON_VALUES)
+        if frame.count(b",") > MAX_JSON_VALUES or frame.count(b"[") + frame.count(b"{") > MAX_JSON_VALUES:
+            raise RequestError(field, f"is past the limit of {MAX_JSON_VALUES:,} values")
+    try:
+        return json.loads(text)
+    except RecursionError:
+        raise RequestError(field, f"nests deeper than the limit of {MAX_JSON_DEPTH} levels") from None
+    except ValueError as error:
+        raise RequestError(field, f"is not valid JSON: {error}") from None
+
+
+def check_body_size(data: Sized, field: str) -> None:
+    if len(data) > MAX_BODY_BYTES:
+        raise RequestError(field, f"is past the limit of {MAX_BODY_BYTES // 2**20} MiB")
+
+
+def check_size(fields: Mapping[str, Any]) -> None:
+    """Refuse input past the limits, in time that the limits bound."""
+    text_bytes = values = 0
+    for field, value in fields.items():
+        if field in ("messages", "history") and isinstance(value, list) and len(value) > MAX_MESSAGES:
+            raise RequestError(field, f"has {len(value):,} items; the limit is {MAX_MESSAGES:,}")
+        pending = [(value, 1), (field, 1)]
+        while pending:
+            item, depth = pending.pop()
+            if isinstance(item, str):
+                try:
+                    text_bytes += len(item[: MAX_TEXT_BYTES + 1].encode())
+                except UnicodeEncodeError:
+                    raise RequestError(ascii(field)[1:-1], "is not valid Unicode: it has a lone surrogate") from None
+                if text_bytes > MAX_TEXT_BYTES:
+                    raise RequestError(field[:64], "takes the request past the limit of 4 MiB of text")
+            elif isinstance(item, dict | list | tuple):
+                values += len(item)
+                if depth > MAX_JSON_DEPTH:
+                    raise RequestError(field, f"nests deeper than the limit of {MAX_JSON_DEPTH} levels")
+                if values > MAX_JSON_VALUES:
+                    raise RequestError(field, f"takes the request past the limit of {MAX_JSON_VALUES:,} values")
+                children = [*item, *item.values()] if isinstance(item, dict) else item
+                pending.extend((child, depth + 1) for child in children)

@@ -1,0 +1,86 @@
+"""What comes out of the engine: chunks of an answer, and its summary."""
+
+import json
+from dataclasses import asdict, dataclass
+from typing import Literal
+
+from .limits import Json
+from .messages import ToolCall
+
+# The fields of a `Chunk` that have an item for each token. Joining chunks joins these too.
+TOKEN_FIELDS = ("token_ids", "logprobs", "prompt_token_ids", "prompt_logprobs")
+
+
+@dataclass(frozen=True, slots=True)
+class Summary:
+    """How a generation ended. Times are in seconds."""
+
+    finish_reason: Literal["stop", "length", "tool_calls"]
+    prompt_tokens: int
+    completion_tokens: int
+    seed: int
+    time_to_first_token: float
+    tokens_per_second: float
+    dropped_messages: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class TokenLogprob:
+    """A token's log-probability, its rank from 1, and the likeliest tokens in its place.
+
+    A prompt's first token has neither a log-probability nor a rank.
+    """
+
+    token_id: int
+    bytes: bytes
+    logprob: float | None = None
+    rank: int | None = None
+    top_logprobs: tuple["TokenLogprob", ...] = ()
+
+    @property
+    def token(self) -> str:
+        """Its text. A token that holds only part of a character has U+FFFD there."""
+        return self.bytes.decode(errors="replace")
+
+    def to_json(self) -> Json:
+        return self._entry() | {"top_logprobs": [other._entry() for other in self.top_logprobs]}
+
+    def _entry(self) -> Json:
+        return {"token": self.token, "token_id": self.token_id, "logprob": self.logprob, "bytes": list(self.bytes)}
+
+
+@dataclass(frozen=True, slots=True)
+class Chunk:
+    """A piece of an answer. Only the last has a summary or tool calls, and only its text can be empty.
+
+    Where the request asks for ids or log-probabilities, those of the prompt come on the first chunk, and each chunk
+    has those of the tokens that were generated since the one before.
+    """
+
+    text: str
+    summary: Summary | None = None
+    tool_calls: tuple[ToolCall, ...] = ()
+    token_ids: tuple[int, ...] = ()
+    logprobs: tuple[TokenLogprob, ...] = ()
+    prompt_token_ids: tuple[int, ...] = ()
+    prompt_logprobs: tuple[TokenLogprob, ...] = ()
+    stop_reason: str | int | None = None
+    """On the last chunk, the request's stop string or stop token that ended the answer."""
+
+    def token_details(self) -> Json:
+        """As JSON, the ids and log-probabilities that this chunk has."""
+        return {
+            name: [item.to_json() if isinstance(item, TokenLogprob) else item for item in items]
+            for name in TOKEN_FIELDS
+            if (items := getattr(self, name))
+        }
+
+    def to_json(self, text_key: str = "text") -> Json:
+        record: Json = {text_key: self.text} | self.token_details()
+        if self.tool_calls:
+            record["tool_calls"] = [call.model_dump() for call in self.tool_calls]
+        return record | asdict(self.summary) if self.summary else record
+
+    def __str__(self) -> str:
+        """The chunk for a front end that carries only text: tool calls follow as a JSON array."""
+        return self.text + json.dumps([call.model_dump() for call in self.tool_calls]) if self.tool_calls else self.text

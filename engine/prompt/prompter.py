@@ -1,0 +1,175 @@
+"""Request -> token ids."""
+
+import re
+from bisect import bisect_left
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+from tokenizers import Tokenizer
+
+from ..errors import ContextLengthError, RequestError
+from ..limits import MAX_TEXT_BYTES, Json
+from ..messages import Message
+from ..request import RAW_TEMPLATE, Request
+from .chat_template import ChatTemplate
+from .escaping import Escaper
+
+_PLACEHOLDER = re.compile(r"\{(prompt|system_prompt)\}")
+# Arguments of the calls that render a template, which a caller's variables must not replace.
+_RESERVED_VARIABLES = {"self", "turns", "messages", "conversation", "tools", "documents", "chat_template", "tokenize"}
+
+
+@dataclass(frozen=True)
+class ModelInput:
+    """A request as the model sees it."""
+
+    sequences: list[list[int]]  # One, or the two of a mix.
+    end_tokens: frozenset[int]
+    stops: list[str]
+    dropped_messages: int
+
+
+class Prompter:
+    def __init__(
+        self, tokenizer: Any, template: str | None = None, end_tokens: Iterable[int] = (), system_prompt: str = ""
+    ) -> None:
+        """`end_tokens` adds to the tokenizer's and the template's. `system_prompt` is for requests with none."""
+        self.template = ChatTemplate(tokenizer, template)
+        self._system_prompt = system_prompt
+        # A copy, as transformers changes its own's truncation and padding from call to call.
+        backend = Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
+        backend.no_truncation()
+        backend.no_padding()
+        self._controls = {
+            token.content: token_id
+            for token_id, token in backend.get_added_tokens_decoder().items()
+            if token.special or (token.content.strip() and token.content in self.template.sample)
+        }
+        self.control_tokens = frozenset(self._controls.values())
+        self._escaper = Escaper(backend, self._controls)
+        self._bos = tokenizer.bos_token_id if backend.encode("a").ids[0] == tokenizer.bos_token_id else None
+
+        turn_end = self.template.turn_end
+        closers = [token for text, token in self._controls.items() if turn_end.startswith(text)]
+        self.end_tokens = frozenset({tokenizer.eos_token_id, *end_tokens, *closers} - {None})
+        # A model without a token for the end of a turn spells it out.
+        self.turn_stops = [turn_end] if turn_end and not closers else []
+
+    def prepare(self, request: Request, context: int) -> ModelInput:
+        """Tokenise a request, leaving room in `context` for at least one more token."""
+        field = "messages" if request.messages else "prompt_token_ids" if request.prompt_token_ids else "prompt"
+        if request.system_prompt and len(request.system_prompt) > request.characters / 2:
+            field = "system_prompt"
+        history = request.messages or []
+        cuts = [0]
+        if request.truncate_history:
+            cuts += [index for index, message in enumerate(history) if message.role == "user" and index]
+            cuts += [len(history)] if request.prompt and history else []
+
+        @cache
+        def sequences(cut: int) -> list[list[int]]:
+            kept = [message for message in history[:cut] if message.is_system] + history[cut:]
+            halves = (False, True) if request.mixes else (False,)
+            return [self._ids(request, kept, second) for second in halves]
+
+        cut = cuts[_first_fit(len(cuts), lambda index: max(map(len, sequences(cuts[index]))) < context)]
+        longer_system = request.mix_prompt is None or len(request.mix_system_prompt or "") > len(request.mix_prompt)
+        second_field = "mix_system_prompt" if longer_system else "mix_prompt"
+        for name, ids in zip((field, second_field), sequences(cut), strict=False):
+            hint = "; truncate_history drops old turns" if history and not request.truncate_history else ""
+            check_fit(ids, context, name, hint)
+        named_ends = {self._controls[stop] for stop in request.stop if stop in self._controls}
+        raw = request.prompt_template == RAW_TEMPLATE or request.prompt_token_ids
+        return ModelInput(
+            sequences=sequences(cut),
+            end_tokens=frozenset(
+                {*(() if request.ignore_eos else self.end_tokens), *named_ends, *(request.stop_token_ids or ())}
+            ),
+            stops=request.stop + ([] if raw or request.ignore_eos else self.turn_stops),
+            dropped_messages=sum(not message.is_system for message in history[:cut]),
+        )
+
+    def tokenize(self, request: Request) -> list[int]:
+        """The ids of a request's whole prompt, however long it is."""
+        return self._ids(request, request.messages or [], second=False)
+
+    def encode(self, text: str, add_bos: bool = True) -> list[int]:
+        """Tokenise rendered text, with exactly one BOS if the model wants one."""
+        ids = self._escaper.encode(text)
+        return ids if not add_bos or self._bos is None or ids[:1] == [self._bos] else [self._bos, *ids]
+
+    def without_second_bos(self, ids: list[int]) -> list[int]:
+        """For ids from a tokenizer that adds BOS even to text that begins with it."""
+        return ids[1:] if ids[:2] == [self._bos] * 2 else ids
+
+    def turns(self, messages: list[Message], tools: list[Json] | None, system_prompt: str | None = None) -> list[Json]:
+        """A conversation as the template takes it."""
+        if system_prompt is None and not any(message.is_system for message in messages):
+            system_prompt = self._system_prompt
+        if system_prompt:
+            messages = [Message(role="system", content=system_prompt), *messages]
+        return self.template.adapt(messages, tools)
+
+    def render_turns(self, turns: list[Json], tools: list[Json] | None, **variables: Any) -> str:
+        escape = self._escaper.escape
+        return self.template.render(escape(turns), escape(tools), **escape(variables))
+
+    def _ids(self, request: Request, messages: list[Message], second: bool) -> list[int]:
+        """`second` asks for the second prompt of a mix."""
+        if request.prompt_token_ids and not second:
+            return request.prompt_token_ids
+        return self.encode(self._render(request, messages, second), request.add_special_tokens)
+
+    def _render(self, request: Request, messages: list[Message], second: bool) -> str:
+        prompt, system_prompt = request.prompt, request.system_prompt
+        if second and request.mix_system_prompt is not None:
+            system_prompt = request.mix_system_prompt
+            messages = [message for message in messages if not message.is_system]
+        new_prompt = request.mix_prompt if second else None
+        if not request.is_chat:
+            return self._fill(
+                request.prompt_template or RAW_TEMPLATE, prompt if new_prompt is None else new_prompt, system_prompt
+            )
+
+        if prompt:
+            messages = [*messages, Message(role="user", content=prompt)]
+        if new_prompt is not None:
+            if not messages or messages[-1].role != "user":
+                raise RequestError("mix_prompt", "replaces the last turn, which must be the user's")
+            messages = [*messages[:-1], Message(role="user", content=new_prompt)]
+        tools = request.offered_tools
+        variables: Json = {
+            "add_generation_prompt": request.add_generation_prompt and not request.continue_final_message,
+            "continue_final_message": request.continue_final_message,
+        }
+        if reserved := _RESERVED_VARIABLES & (request.chat_template_kwargs or {}).keys():
+            raise RequestError("chat_template_kwargs", f"can't set {min(reserved)}")
+        turns = self.turns(messages, tools, system_prompt)
+        return self.render_turns(turns, tools, **variables | (request.chat_template_kwargs or {}))
+
+    def _fill(self, template: str, prompt: str, system_prompt: str | None) -> str:
+        if template == RAW_TEMPLATE:
+            return prompt
+        values = {"prompt": prompt, "system_prompt": self._system_prompt if system_prompt is None else system_prompt}
+        if sum(len(value.encode()) * template.count(f"{{{name}}}") for name, value in values.items()) > MAX_TEXT_BYTES:
+            raise RequestError("prompt_template", "repeats its placeholders past the limit of 4 MiB of text")
+        escaped = self._escaper.escape(values)
+        return _PLACEHOLDER.sub(lambda placeholder: escaped[placeholder[1]], template)
+
+
+def check_fit(ids: list[int], context: int, field: str, hint: str = "") -> None:
+    if len(ids) >= context:
+        problem = f"comes to {len(ids)} tokens, which leaves no room in the context of {context}{hint}"
+        raise ContextLengthError(field, problem, context)
+    if not ids:
+        raise RequestError(field, "comes to no tokens")
+
+
+def _first_fit(count: int, fits: Callable[[int], bool]) -> int:
+    """The first index that fits, else the last. It looks from the end, so long histories are never tokenised."""
+    span = 1
+    while span < count and fits(count - span):
+        span *= 2
+    return bisect_left(range(count - 1), True, max(0, count - span), key=fits)

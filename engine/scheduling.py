@@ -1,0 +1,85 @@
+"""How callers share the engine: its slots, and the threads that prepare their requests."""
+
+import asyncio
+import sys
+from collections import Counter, deque
+from collections.abc import AsyncIterator, Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import asynccontextmanager
+from typing import TypeVar
+
+T = TypeVar("T")
+
+# In characters to tokenise, each of which takes about 150 bytes of memory meanwhile.
+_LARGE_INPUT = 256 * 2**10
+_QUICK_SWITCH_SECONDS = 0.0002
+
+
+class FairQueue:
+    """Slots for running answers. A free one goes to the waiting caller who holds the fewest, then to the oldest."""
+
+    def __init__(self, slots: int) -> None:
+        self._free = slots
+        self._holding: Counter[object] = Counter()
+        self._waiting: dict[object, deque[asyncio.Future[None]]] = {}
+
+    @asynccontextmanager
+    async def slot(self, caller: object) -> AsyncIterator[None]:
+        turn = asyncio.get_running_loop().create_future()
+        self._waiting.setdefault(caller, deque()).append(turn)
+        self._hand_out()
+        try:
+            await turn
+            yield
+        finally:
+            if turn.cancel() or turn.cancelled():
+                self._forget(caller, turn)
+            else:
+                self._free += 1
+                self._holding -= Counter([caller])
+                self._hand_out()
+
+    def _hand_out(self) -> None:
+        while self._free and self._waiting:
+            # Only as many callers as there are slots can hold any, so neither search is long.
+            caller = next((caller for caller in self._waiting if caller not in self._holding), None)
+            caller = caller or min(self._waiting, key=self._holding.__getitem__)
+            turn = self._waiting[caller][0]
+            self._forget(caller, turn)
+            if not turn.cancelled():
+                self._free -= 1
+                self._holding[caller] += 1
+                turn.set_result(None)
+
+    def _forget(self, caller: object, turn: asyncio.Future[None]) -> None:
+        if turn in (turns := self._waiting.get(caller, deque())):
+            turns.remove(turn)
+            if not turns:
+                del self._waiting[caller]
+
+
+class InputThreads:
+    """Runs work on callers' input off the event loop. Large inputs take turns, and small ones pass them."""
+
+    def __init__(self) -> None:
+        self._large = ThreadPoolExecutor(1, "spout-large-input")
+
+    async def run(self, work: Callable[[], T], characters: int) -> T:
+        loop = asyncio.get_running_loop()
+        if characters > _LARGE_INPUT:
+            return await loop.run_in_executor(self._large, _yielding_often, work)
+        return await loop.run_in_executor(None, work)
+
+    def close(self) -> None:
+        self._large.shutdown(cancel_futures=True)
+
+
+def _yielding_often(work: Callable[[], T]) -> T:
+    """The event loop gives up the GIL at each system call, and by default would wait 5 ms to get it back."""
+    usual = sys.getswitchinterval()
+    sys.setswitchinterval(min(usual, _QUICK_SWITCH_SECONDS))
+    try:
+        return work()
+    finally:
+        if usual > _QUICK_SWITCH_SECONDS:  # Otherwise another engine has shortened it, and will put it back.
+            sys.setswitchinterval(usual)

@@ -1,0 +1,101 @@
+"""The fair queue, and the watchdog on an engine whose backend is scripted to misbehave."""
+
+import asyncio
+import threading
+from collections import Counter
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from engine import Engine, EngineError, Request
+from engine.backend.protocol import Step
+from engine.model import Model
+from engine.scheduling import FairQueue
+from tests.support.models import SMALL, smol_tokenizer
+
+
+@given(st.integers(1, 3), st.lists(st.sampled_from("abc") | st.integers(0, 30), max_size=40))
+def test_a_free_slot_goes_to_a_caller_who_holds_the_fewest(slots, actions):
+    """A letter is a caller's new answer. A number ends one, whether it runs or waits."""
+
+    async def play():
+        queue, tasks, running = FairQueue(slots), {}, set()
+
+        async def answer(caller):
+            async with queue.slot(caller):
+                running.add(asyncio.current_task())
+                await asyncio.Future()
+
+        for action in actions:
+            before = set(running)
+            if isinstance(action, str):
+                tasks[asyncio.create_task(answer(action))] = action
+            elif tasks:
+                (ended := list(tasks)[action % len(tasks)]).cancel()
+                del tasks[ended]
+            for _ in range(3):
+                await asyncio.sleep(0)
+            running.intersection_update(tasks)
+            assert len(running) == min(slots, len(tasks))
+            held = Counter(tasks[task] for task in before & running)
+            for started in running - before:
+                assert all(held[tasks[started]] <= held[tasks[waiting]] for waiting in tasks.keys() - running)
+
+    asyncio.run(play())
+
+
+class Backend:
+    """It answers its heartbeat, as vLLM does even when it schedules nothing. The prompt tells it what to do."""
+
+    context, progress, busy = 100, 0, False
+
+    def __init__(self):
+        self.released = threading.Event()
+
+    def check(self, request):
+        if request.prompt == "stuck in preparing":
+            self.released.wait()
+
+    async def tokens(self, params):
+        if params.request.prompt == "blocking the loop":
+            self.released.wait()
+        for _ in range(15 if params.request.prompt == "a long prefill" else 0):
+            self.progress += 1
+            await asyncio.sleep(0.1)
+        if params.request.prompt == "never scheduled":
+            await asyncio.Future()
+        yield Step([100])
+
+    def halt(self, reason):
+        self.released.set()
+
+    async def close(self):
+        pass
+
+
+@pytest.fixture
+def engine(monkeypatch):
+    def load(engine, _):
+        model = Model(engine.settings, smol_tokenizer(), len(smol_tokenizer()), ())
+        model.backend = Backend()
+        return model
+
+    monkeypatch.setattr(Engine, "_load", load)
+    with Engine(model=SMALL, stall_timeout=0.75) as engine:
+        yield engine
+
+
+@pytest.mark.parametrize(
+    ("prompt", "stage"),
+    [("never scheduled", "generation"), ("blocking the loop", "generation"), ("stuck in preparing", "preparing")],
+)
+def test_health_goes_red_when_work_waits_and_nothing_advances(engine, prompt, stage):
+    for stream in engine.stream_choices([Request(prompt)], 2):
+        with pytest.raises(EngineError, match=f"stalled: {stage}"):
+            list(stream)
+    assert engine.failure.result(5) == engine.problem
+
+
+def test_a_long_prefill_is_no_stall(engine):
+    assert engine.generate("a long prefill").text and engine.problem is None
