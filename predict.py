@@ -69,10 +69,10 @@ class Predictor(BasePredictor):
         mix_alpha: float = Input(
             description="The weight of the second prompt of a mix.", default=0.5, ge=-10.0, le=10.0
         ),
-        response_format: dict | None = Input(
+        response_format: dict | str | None = Input(
             description="Constrains the answer to JSON, as in OpenAI's API.", default=None
         ),
-        tools: list[dict] | None = Input(description="Functions that the model may call.", default=None),
+        tools: list[dict] | str | None = Input(description="Functions that the model may call.", default=None),
         tool_choice: str | dict | None = Input(
             description="auto, none, required, or the function to call.", default=None
         ),

@@ -110,6 +110,12 @@ def test_one_chat(cog):
     models.assert_one_chat_in_openai(json.loads(cog.predict_text(models.ONE_CHAT | {"stream": False})))
 
 
+@pytest.mark.parametrize(("send", "required"), [(dict, ["why", "answer"]), (json.dumps, ["answer", "why"])])
+def test_a_schema_keeps_its_order_although_cog_sorts_keys(cog, send, required):
+    schema = {"type": "object", "properties": {"why": {"const": 1}, "answer": {"const": 2}}, "required": required}
+    assert cog.predict_text({"prompt": "Hi", "response_format": send(schema)}) == '{"why": 1, "answer": 2}'
+
+
 def test_metrics_and_health(cog):
     metrics = cog.predict(CHAT | {"seed": 0, "min_tokens": 12})["metrics"]
     assert metrics["output_token_count"] == metrics["token_output_count"] == metrics["completion_tokens"] == 12

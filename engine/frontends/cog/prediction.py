@@ -16,6 +16,7 @@ from ...request import ALIASES, Request
 from ...stream import Stream, join
 from ..openai.shapes import Reply
 from .cancel import on_cancel
+from .key_order import restore_key_order
 
 # Coglet passes only a few thousand chunks a second, and sends a webhook for each.
 INTERVAL = 0.05
@@ -38,6 +39,7 @@ def start_prediction(engine: Engine, inputs: Json, record_metric: Callable[[str,
     ):
         del fields["max_new_tokens"]
     try:
+        restore_key_order(fields)
         stream = engine.stream(Request(**fields), interval=INTERVAL)
     except SpoutError as error:
         return _failure(error)
