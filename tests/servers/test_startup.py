@@ -128,7 +128,7 @@ def test_a_dead_core_ends_with_its_cause_when_verbose(command):
 
 @pytest.mark.parametrize("times", [3, pytest.param(10, marks=pytest.mark.slow)])
 def test_a_closed_engine_leaves_nothing_behind(times, long_tmpdir):
-    command = [sys.executable, "-m", "tests.support.remove_last_token", str(times)]
+    command = [sys.executable, "-m", "tests.support.reopen", str(times)]
     done = subprocess.run(command, env=environment() | {"TMPDIR": str(long_tmpdir)}, capture_output=True, text=True)
     assert done.returncode == 0 and "Traceback" not in done.stderr, done.stderr
     first, *later = map(json.loads, done.stdout.splitlines())
