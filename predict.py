@@ -114,6 +114,35 @@ class Predictor(BasePredictor):
         ),
         chat_template_kwargs: dict | None = Input(description="Variables for the chat template.", default=None),
         parallel_tool_calls: bool = Input(description="Allow several tool calls in one answer.", default=True),
+        answer_prefix: str | None = Input(
+            description="Text that the answer begins with. It isn't sent back.", default=None
+        ),
+        regex: str | None = Input(description="A regular expression that the whole answer matches.", default=None),
+        choices: list[str] | None = Input(description="The answer is one of these.", default=None),
+        banned_strings: list[str] | str | None = Input(
+            description="Strings that never appear, in any letter case.", default=None
+        ),
+        dry_multiplier: float = Input(
+            description="DRY's penalty on repeated sequences. 0 is off.", default=0.0, ge=0.0, le=100.0
+        ),
+        dry_base: float = Input(
+            description="How fast DRY's penalty grows with each repeated token.", default=1.75, ge=1.0, le=100.0
+        ),
+        dry_allowed_length: int = Input(
+            description="How many tokens may repeat before DRY penalises the next.", default=2, ge=1, le=10000
+        ),
+        dry_sequence_breakers: list[str] | None = Input(
+            description="Strings across which DRY doesn't look for a repeat.", default=None
+        ),
+        xtc_probability: float = Input(
+            description="How often XTC removes the likeliest tokens. 0 is off.", default=0.0, ge=0.0, le=1.0
+        ),
+        xtc_threshold: float = Input(
+            description="Of the tokens that are this likely, XTC keeps only the least likely.",
+            default=0.1,
+            ge=0.0,
+            le=1.0,
+        ),
     ) -> ConcatenateIterator[str]:
         """Stream an answer. This returns a generator, as Cog would collect one that it yielded."""
         inputs = {name: value for name, value in locals().items() if name != "self"}

@@ -2,19 +2,19 @@
 
 import asyncio
 import time
-from collections.abc import AsyncGenerator, Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import aclosing
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-from .backend.protocol import Backend, DecodeParams, Step
+from .backend.protocol import Backend, DecodeParams, TokenMask
 from .backend.vllm.hardware import find_hardware
 from .backend.vllm.parsers import choose_parser, load_parser
 from .backend.vllm.startup import Startup
 from .compat import released_names
 from .decoding.answer import Answer, token_logprobs
-from .decoding.heal import HealingPrefix, heal, remove_last_token
-from .decoding.mix import mix
+from .decoding.bans import BannedStrings
+from .decoding.heal import HealingPrefix, remove_last_token
 from .decoding.output_format import OutputFormat
 from .decoding.text import Detokenizer
 from .decoding.vocabulary import Vocabulary
@@ -37,6 +37,7 @@ class PreparedRequest:
     params: DecodeParams
     output_format: OutputFormat
     healing: HealingPrefix | None
+    bans: BannedStrings | None = None
     prompt_logprobs: list[TokenLogprob] | None = None
 
 
@@ -84,17 +85,23 @@ class Model:
             min_tokens=request.min_tokens,
             seed=settle_seed(request.seed),
             end_tokens=self.known(model_input.end_tokens),
+            dry_breakers=self._sequence_breakers(request) if request.dry_multiplier else None,
         )
         healing = None
         if request.token_healing:
             params, healing = remove_last_token(params, self.vocabulary, self.prompter.control_tokens)
-        return PreparedRequest(model_input, params, output_format, healing)
+        bans = None
+        if request.banned_strings:
+            healed = model_input.sequences[0][-1] if healing else None
+            pieces, prefix = self._pieces(request), request.answer_prefix or ""
+            bans = BannedStrings(request.banned_strings, self.vocabulary, pieces, prefix, healed)
+        return PreparedRequest(model_input, params, output_format, healing, bans)
 
     async def compile(self, prepared: PreparedRequest) -> None:
         """Add the grammar, if the request needs one."""
-        if (schema := prepared.output_format.schema) is not None:
-            compiled = await self.backend.compile_schema(schema, prepared.output_format.field)
-            prepared.params = replace(prepared.params, schema=compiled)
+        if constraint := prepared.output_format.constraint:
+            grammar = await self.backend.compile_grammar(constraint, prepared.params.request.answer_prefix or "")
+            prepared.params = replace(prepared.params, schema=grammar)
 
     async def generate(
         self, prepared: PreparedRequest, choice: int, stream: Stream, arrived: float, on_step: Callable[[], object]
@@ -108,7 +115,8 @@ class Model:
             stream.attach("prompt_logprobs", await self._score_prompt(prepared, request.prompt_logprobs))
         answer = Answer(params, self._detokenizer(prepared), prepared.output_format)
         first_token = 0.0
-        async with aclosing(self._steps(params, prepared.healing)) as steps:
+        steps = prepared.bans.decode(self.backend, params) if prepared.bans else self.backend.tokens(params)
+        async with aclosing(steps):
             async for step in steps:
                 on_step()
                 first_token = first_token or time.perf_counter()
@@ -133,18 +141,23 @@ class Model:
         )
         return Chunk(text, summary, calls, stop_reason=answer.stop_reason)
 
-    def _steps(self, params: DecodeParams, healing: HealingPrefix | None) -> AsyncGenerator[Step, None]:
-        if params.request.mixes:
-            return mix(self.backend, params, healing)
-        return heal(self.backend, params, healing) if healing else self.backend.tokens(params)
+    def _sequence_breakers(self, request: Request) -> TokenMask:
+        """The tokens that hold one of DRY's breakers. For a breaker that no token holds, the last of its own."""
+        found = [(breaker, self.vocabulary.search.containing(breaker)) for breaker in request.dry_sequence_breakers]
+        return self.vocabulary.mask(
+            *(tokens if len(tokens) else self.prompter.encode(f"a{breaker}")[-1:] for breaker, tokens in found)
+        )
+
+    def _pieces(self, request: Request) -> Sequence[bytes]:
+        # Some families mark a tool call with a special token.
+        special = request.offers_tools or not request.skip_special_tokens
+        return self.vocabulary.pieces_with_special if special else self.vocabulary.pieces
 
     def _detokenizer(self, prepared: PreparedRequest) -> Detokenizer:
         request, healing = prepared.params.request, prepared.healing
-        # Some families mark a tool call with a special token.
-        special = request.offers_tools or not request.skip_special_tokens
-        new_turn = request.is_chat and not request.continue_final_message and not healing
+        new_turn = request.is_chat and not (request.continue_final_message or request.answer_prefix or healing)
         return Detokenizer(
-            self.vocabulary.pieces_with_special if special else self.vocabulary.pieces,
+            self._pieces(request),
             prepared.input.stops,
             healed=healing.removed if healing else b"",
             strip_space=self.vocabulary.pads_start and new_turn,

@@ -12,6 +12,7 @@ from .errors import RequestError
 from .limits import (
     MAX_LISTED_TOKENS,
     MAX_LOGPROBS,
+    MAX_SCHEMA_BYTES,
     MAX_STOP_LENGTH,
     MAX_STOP_TOKENS,
     MAX_STOPS,
@@ -123,6 +124,24 @@ class Request(BaseModel):
         None, description="Variables for the chat template."
     )
     parallel_tool_calls: bool = Field(True, description="Allow several tool calls in one answer.")
+    answer_prefix: str | None = Field(None, description="Text that the answer begins with. It isn't sent back.")
+    regex: str | None = Field(None, description="A regular expression that the whole answer matches.")
+    choices: list[Annotated[str, Field(min_length=1)]] | None = Field(None, description="The answer is one of these.")
+    banned_strings: list[StopString] = Field(
+        [], max_length=MAX_STOPS, description="Strings that never appear, in any letter case."
+    )
+    dry_multiplier: Number = Field(0, ge=0, le=100, description="DRY's penalty on repeated sequences. 0 is off.")
+    dry_base: Number = Field(1.75, ge=1, le=100, description="How fast DRY's penalty grows with each repeated token.")
+    dry_allowed_length: Integer = Field(
+        2, ge=1, le=10000, description="How many tokens may repeat before DRY penalises the next."
+    )
+    dry_sequence_breakers: list[StopString] = Field(
+        ["\n", ":", '"', "*"], max_length=MAX_STOPS, description="Strings across which DRY doesn't look for a repeat."
+    )
+    xtc_probability: Number = Field(0, ge=0, le=1, description="How often XTC removes the likeliest tokens. 0 is off.")
+    xtc_threshold: Number = Field(
+        0.1, ge=0, le=1, description="Of the tokens that are this likely, XTC keeps only the least likely."
+    )
 
     def __init__(self, /, prompt: Any = None, **fields: Any) -> None:
         fields = {name: value for name, value in {"prompt": prompt, **fields}.items() if value is not None}
@@ -134,10 +153,17 @@ class Request(BaseModel):
             raise field_error(error, spelling=spelling) from None
         _ = self.characters  # Worked out on the caller's thread, so that the engine's loop doesn't have to.
 
-    @field_validator("stop", mode="before")
+    @field_validator("stop", "banned_strings", mode="before")
     @classmethod
-    def _one_stop(cls, stop: Any) -> Any:
-        return ([stop] if stop else []) if isinstance(stop, str) else stop
+    def _one_string(cls, strings: Any) -> Any:
+        return ([strings] if strings else []) if isinstance(strings, str) else strings
+
+    @field_validator("regex", "choices")
+    @classmethod
+    def _bound_grammar(cls, value: str | list[str] | None) -> Any:
+        if len("\n".join([value] if isinstance(value, str) else value or ()).encode()) > MAX_SCHEMA_BYTES:
+            raise ValueError(f"is past the limit of {MAX_SCHEMA_BYTES >> 10} KiB")
+        return value
 
     @field_validator("logit_bias")
     @classmethod
@@ -157,6 +183,7 @@ class Request(BaseModel):
     def _check_combinations(self) -> Self:
         if self.prompt_token_ids:
             self._refuse_with("prompt_token_ids", "prompt", "messages", "system_prompt", "mix_system_prompt", "tools")
+            self._refuse_with("prompt_token_ids", "answer_prefix")
             if self.prompt_template not in (None, "", RAW_TEMPLATE):
                 self._refuse_with("prompt_token_ids", "prompt_template")
         elif not self.prompt and not self.messages:
@@ -174,13 +201,16 @@ class Request(BaseModel):
             self._refuse_with("prompt_template", "messages", "tools")
         if self.allowed_token_ids:  # Together they could leave no token at all, which ends vLLM's worker.
             self._refuse_with("allowed_token_ids", "min_tokens", "token_healing")
-        if self.wants_json or self.offers_tools:
-            constraint = "response_format" if self.wants_json else "tools"
-            self._refuse_with(constraint, "token_healing", "min_tokens", "ignore_eos", "allowed_token_ids")
-            if self.mixes:
-                raise RequestError(constraint, "can't be combined with mix_prompt or mix_system_prompt")
-            if self.wants_json and self.offers_tools:
-                raise RequestError("response_format", "can't be combined with tools, unless tool_choice is none")
+        if self.wants_json and self.offers_tools:
+            raise RequestError("response_format", "can't be combined with tools, unless tool_choice is none")
+        given = {
+            "response_format": self.wants_json,
+            "tools": self.offers_tools,
+            "regex": self.regex,
+            "choices": self.choices,
+        }
+        if constraints := [name for name, value in given.items() if value]:
+            self._refuse_with(*constraints, "token_healing", "min_tokens", "ignore_eos", "allowed_token_ids")
         return self
 
     def _refuse_with(self, field: str, *others: str) -> None:
@@ -193,7 +223,7 @@ class Request(BaseModel):
         """Roughly the work of preparing the prompt, in characters to tokenise."""
         texts = (self.prompt, self.system_prompt, self.mix_prompt, self.mix_system_prompt, self.prompt_token_ids)
         size = sum(len(text or "") for text in texts) + len(str(self.chat_template_kwargs or ""))
-        size += sum(len(str(tool)) for tool in self.tools or [])
+        size += len(self.answer_prefix or "") + sum(len(str(tool)) for tool in self.tools or [])
         for message in self.messages or []:
             size += _MESSAGE_COST + len(message.content)
             for call in message.tool_calls or []:

@@ -18,7 +18,7 @@ DEFAULT_SYSTEM_PROMPTS = {
     DEFAULT_MODELS["gpu"]: "You are MistralOrca, a helpful assistant. Reason step by step before you give your answer."
 }
 RUNPOD_VOLUME = Path("/runpod-volume")
-# A mix costs several plain requests, so only one slot in this many may hold one.
+# A mix takes two rows of the batch, so only one slot in this many may hold one.
 SLOTS_PER_MIX = 4
 
 

@@ -2,14 +2,30 @@
 
 from collections.abc import AsyncGenerator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
 
 from ..limits import Json
 from ..request import Request
 
-if TYPE_CHECKING:
-    import numpy as np
-    from numpy.typing import NDArray
+TokenMask = NDArray[np.bool_]  # One entry for each token of the vocabulary.
+
+
+class Constraint(NamedTuple):
+    """What an answer must match, and the request's field to blame for it."""
+
+    kind: Literal["json", "regex", "choice"]
+    value: Any  # A JSON Schema, a pattern or a list of strings.
+    field: str
+
+
+class Grammar(NamedTuple):
+    """A constraint that has been found to be within the limits."""
+
+    constraint: Constraint
+    prefix: list[int]  # The tokens of `answer_prefix`, if a match can begin with it.
 
 
 @dataclass(frozen=True)
@@ -22,7 +38,12 @@ class DecodeParams:
     min_tokens: int
     seed: int
     end_tokens: frozenset[int]
-    schema: Any = None  # As `Backend.compile_schema` returns it.
+    schema: Grammar | None = None
+    written: Sequence[int] = ()  # Tokens that the answer already has. They count towards its limits and penalties.
+    # What the first new token, and each one after it, may be. A mask that would leave no token is not applied.
+    first_tokens: TokenMask | None = None
+    later_tokens: TokenMask | None = None
+    dry_breakers: TokenMask | None = None
 
 
 class Logprobs(NamedTuple):
@@ -66,16 +87,11 @@ class Backend(Protocol):
     def check(self, request: Request) -> None:
         """Raise `RequestError` for what this engine can't serve as it is configured."""
 
-    async def compile_schema(self, schema: Json, field: str) -> Any:
-        """Check that a grammar for this schema is within the limits, or blame `field`."""
+    async def compile_grammar(self, constraint: Constraint, answer_prefix: str) -> Grammar:
+        """Raise `RequestError` if it is malformed or past the limits."""
 
     def tokens(self, params: DecodeParams) -> AsyncGenerator[Step, None]:
-        """Plain decoding, where the engine samples. Closing the generator stops it."""
-
-    async def next_token_logprobs(
-        self, sequences: list[list[int]], cache_salt: str | None = None
-    ) -> list["NDArray[np.float32]"]:
-        """The log-probability of every token of the vocabulary, after each sequence."""
+        """The answer's new tokens. Closing the generator stops it."""
 
     async def prompt_logprobs(self, ids: list[int], count: int, cache_salt: str | None) -> list[Logprobs]:
         """For each token but the first, with `count` alternatives."""

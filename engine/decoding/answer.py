@@ -1,11 +1,9 @@
 """One answer, from the steps of its decoding to its text, tool calls and log-probabilities."""
 
 import asyncio
-import json
 from collections.abc import Iterable
 
 from ..backend.protocol import DecodeParams, Logprobs, Step
-from ..errors import RequestError
 from ..messages import ToolCall
 from ..outputs import TokenLogprob
 from .output_format import OutputFormat, ToolCallFilter
@@ -33,7 +31,6 @@ class Answer:
         self._detokenizer = detokenizer
         self._format = output_format
         self._calls = ToolCallFilter(output_format) if self._request.offers_tools else None
-        self._json: list[str] | None = None if params.schema is None else []
         self._end_token: int | None = None
 
     @property
@@ -63,8 +60,6 @@ class Answer:
     async def finish(self) -> tuple[str, tuple[ToolCall, ...]]:
         """The text that was held back, and the tool calls."""
         text = self._pass(self._detokenizer.finish())
-        if self._json is not None and self._end_token is not None and self.stop_reason is None:
-            self._check_json("".join(self._json))
         calls: tuple[ToolCall, ...] = ()
         if self._calls:
             held, may_hold_calls = self._calls.held()
@@ -75,17 +70,4 @@ class Answer:
         return text, calls
 
     def _pass(self, text: str) -> str:
-        if self._json is not None:
-            self._json.append(text)
         return self._calls.push(text) if self._calls else text
-
-    def _check_json(self, text: str) -> None:
-        """A grammar that runs into a dead end, or past its budget for one step, allows only the end token."""
-        try:
-            json.loads(text, parse_int=str)  # Python refuses to convert very long integers.
-        except RecursionError:
-            return
-        except ValueError:
-            raise RequestError(
-                self._format.field, "has a schema that the grammar could not follow to its end"
-            ) from None

@@ -1,13 +1,10 @@
 """Token healing: take the prompt's last token back, and let the model choose among its extensions."""
 
-from collections.abc import AsyncGenerator
-from contextlib import aclosing
 from dataclasses import dataclass, replace
 
-from ..backend.protocol import Backend, DecodeParams, Step
+from ..backend.protocol import DecodeParams
 from ..compat import released_names
 from ..errors import RequestError
-from .sampler import Sampler
 from .vocabulary import Vocabulary
 
 __getattr__ = released_names(__name__)
@@ -32,23 +29,6 @@ def remove_last_token(
         return params, None
     if any(len(ids) < 2 for ids in params.sequences):
         raise RequestError("token_healing", "needs a prompt of at least two tokens")
-    return replace(params, sequences=[ids[:-1] for ids in params.sequences]), HealingPrefix(
-        removed, vocabulary.extensions(removed)
-    )
-
-
-async def heal(backend: Backend, params: DecodeParams, prefix: HealingPrefix) -> AsyncGenerator[Step, None]:
-    # vLLM's `allowed_token_ids` can replace the whole row once its GPU runner takes more than 1,024 of them.
-    (row,) = await backend.next_token_logprobs(params.sequences, params.request.cache_salt)
-    first = Sampler(params).step(row, prefix.candidates)
-    yield first
-    if params.max_tokens > 1:
-        rest = replace(
-            params,
-            sequences=[params.sequences[0] + first.tokens],
-            max_tokens=params.max_tokens - 1,
-            min_tokens=max(0, params.min_tokens - 1),
-        )
-        async with aclosing(backend.tokens(rest)) as steps:
-            async for step in steps:
-                yield step
+    prefix = HealingPrefix(removed, vocabulary.extensions(removed))
+    shorter = [ids[:-1] for ids in params.sequences]
+    return replace(params, sequences=shorter, first_tokens=vocabulary.extension_mask(removed)), prefix

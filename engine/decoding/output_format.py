@@ -1,10 +1,10 @@
-"""The form that an answer must have: the schema that constrains it, and the tool calls in it."""
+"""The form that an answer must have: the grammar that constrains it, and the tool calls in it."""
 
 import json
 import secrets
 from typing import Any
 
-from ..backend.protocol import ToolParser
+from ..backend.protocol import Constraint, ToolParser
 from ..errors import RequestError
 from ..limits import MAX_SCHEMA_BYTES, MAX_SCHEMA_COUNT, Json
 from ..messages import FunctionCall, ToolCall
@@ -107,10 +107,25 @@ class OutputFormat:
         self._tools = request.offered_tools
         check_tools(self._tools)
         if forced := _forced_functions(request):
+            if request.answer_prefix:
+                raise RequestError("answer_prefix", "can't be combined with a tool_choice that forces a call")
             several = request.parallel_tool_calls
             self.schema = _arguments_schema(forced[0]) if request.named_tool else _calls_schema(forced, several)
         elif self._tools and not parser:
             raise RequestError("tool_choice", "auto needs SPOUT_TOOL_PARSER, as this model's family is not known")
+
+    @property
+    def constraint(self) -> Constraint | None:
+        request = self._request
+        if request.regex:
+            return Constraint("regex", request.regex, "regex")
+        if request.choices:
+            banned = [string.casefold() for string in request.banned_strings]
+            choices = [choice for choice in request.choices if not any(map(choice.casefold().__contains__, banned))]
+            if not choices:
+                raise RequestError("banned_strings", "rule out every one of choices")
+            return Constraint("choice", choices, "choices")
+        return None if self.schema is None else Constraint("json", self.schema, self.field)
 
     def split(self, answer: str) -> tuple[str, tuple[ToolCall, ...]]:
         """An answer's text and its calls. A call that was cut short stays text."""

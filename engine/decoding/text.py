@@ -6,48 +6,63 @@ from bisect import bisect_left
 from collections.abc import Iterable, Sequence
 
 
+class StringSet:
+    """Strings to look for in a text that grows."""
+
+    def __init__(self, strings: Iterable[str]) -> None:
+        self._strings = sorted(set(strings))
+        self.openings = re.compile("|".join({re.escape(string[0]) for string in self._strings}) or "(?!)")
+
+    def find(self, text: str, seen: int) -> tuple[int, int] | None:
+        """The start and end of a match that ends after the first `seen` characters.
+
+        The one that ends first wins, so that the result doesn't depend on how the text was cut up.
+        """
+        matches = [
+            (start + len(string), start)
+            for string in self._strings
+            if (start := text.find(string, max(0, seen - len(string) + 1))) >= 0
+        ]
+        return min(matches)[::-1] if matches else None
+
+    def hold_from(self, text: str) -> int:
+        """Where the end of the text begins that could still become one of the strings."""
+        for opening in self.openings.finditer(text):
+            tail = text[opening.start() :]
+            nearest = bisect_left(self._strings, tail)
+            if nearest < len(self._strings) and self._strings[nearest].startswith(tail):
+                return opening.start()
+        return len(text)
+
+
 class StopMatcher:
     """Passes text through, holding back only what could still become a stop string."""
 
     def __init__(self, stops: Iterable[str], context: str = "") -> None:
         """A stop string may begin in `context`, the text before ours, which is itself never passed on."""
-        self._stops = sorted(set(stops))
-        self._openings = re.compile("|".join({re.escape(stop[0]) for stop in self._stops}) or "(?!)")
-        self._held = context[self._hold_from(context) :]
+        self._stops = StringSet(stops)
+        self._held = context[self._stops.hold_from(context) :]
         self._held_context = len(self._held)
         self.stopped = False
         self.match = ""
         """The stop string that was found."""
 
     def push(self, text: str) -> str:
-        if not self._held and not self._openings.search(text):
+        if not self._held and not self._stops.openings.search(text):
             return text
         seen = len(self._held)
         text = self._held + text
-        # The stop that ends first wins, so that the result doesn't depend on how the text was cut up.
-        matches = [
-            (start + len(stop), start)
-            for stop in self._stops
-            if (start := text.find(stop, max(0, seen - len(stop) + 1))) >= 0
-        ]
-        self.stopped = bool(matches)
-        end, cut = min(matches) if matches else (0, self._hold_from(text))
+        span = self._stops.find(text, seen)
+        self.stopped = span is not None
+        cut, end = span or (self._stops.hold_from(text), 0)
         self.match = text[cut:end]
         released = text[self._held_context : cut]
-        self._held = "" if matches else text[cut:]
+        self._held = "" if span else text[cut:]
         self._held_context = max(0, self._held_context - cut)
         return released
 
     def flush(self) -> str:
         return self._held[self._held_context :]
-
-    def _hold_from(self, text: str) -> int:
-        for opening in self._openings.finditer(text):
-            tail = text[opening.start() :]
-            nearest = bisect_left(self._stops, tail)
-            if nearest < len(self._stops) and self._stops[nearest].startswith(tail):
-                return opening.start()
-        return len(text)
 
 
 class Detokenizer:

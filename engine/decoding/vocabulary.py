@@ -1,23 +1,46 @@
-"""The bytes that each token stands for. The detokenizer and healing both work on these."""
+"""The bytes that each token stands for. The detokenizer, healing and banned strings all work on these."""
 
 import json
 import re
 from bisect import bisect_left
-from functools import cached_property
+from collections.abc import Iterable, Sequence
+from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING
 
+import numpy as np
+from numpy.typing import NDArray
+
+from ..backend.protocol import TokenMask
 from ..errors import SetupError
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
 
 _BYTE_PIECE = re.compile(r"<0x([0-9A-F]{2})>")
+_BOUNDARY = "\ud800"  # No valid text has it.
 
 
 def _byte_level_alphabet() -> dict[int, int]:
     """Byte-level BPE spells visible bytes as themselves, and the others as code points from 256 on."""
     hidden = [*range(33), *range(127, 161), 173]
     return {256 + rank: byte for rank, byte in enumerate(hidden)}
+
+
+class TokenSearch:
+    """Finds tokens by their text. All of it is one string, so that a search runs in C."""
+
+    def __init__(self, texts: Iterable[str]) -> None:
+        marked = [_BOUNDARY + text for text in texts]
+        self._text = "".join(marked)
+        self._ends = np.cumsum([len(text) for text in marked])
+        self.containing = lru_cache(1024)(self._search)
+
+    def starting_with(self, text: str) -> NDArray[np.intp]:
+        return self.containing(_BOUNDARY + text)
+
+    def _search(self, text: str) -> NDArray[np.intp]:
+        starts = [match.start() for match in re.finditer(re.escape(text), self._text)]
+        return np.unique(self._ends.searchsorted(starts, side="right"))
 
 
 class Vocabulary:
@@ -53,11 +76,32 @@ class Vocabulary:
         return [self.special.get(token, piece) for token, piece in enumerate(self.pieces)]
 
     @cached_property
-    def _by_bytes(self) -> list[int]:
-        return sorted(range(len(self.pieces)), key=self.pieces.__getitem__)
+    def _by_bytes(self) -> NDArray[np.intp]:
+        return np.array(sorted(range(len(self.pieces)), key=self.pieces.__getitem__))
+
+    @cached_property
+    def search(self) -> TokenSearch:
+        return TokenSearch(piece.decode(errors="surrogateescape") for piece in self.pieces)
+
+    @cached_property
+    def folded(self) -> TokenSearch:
+        """The same search, in case-folded text."""
+        return TokenSearch(piece.decode(errors="surrogateescape").casefold() for piece in self.pieces)
+
+    def mask(self, *groups: Sequence[int] | NDArray[np.intp]) -> TokenMask:
+        mask = np.zeros(len(self.pieces), np.bool_)
+        for tokens in groups:
+            mask[np.asarray(tokens, np.intp)] = True
+        return mask
 
     def extensions(self, prefix: bytes) -> list[int]:
         """Every token whose bytes begin with `prefix`, or equal it."""
+        return list(self._extensions(prefix).tolist())
+
+    def extension_mask(self, prefix: bytes) -> TokenMask:
+        return self.mask(self._extensions(prefix))
+
+    def _extensions(self, prefix: bytes) -> NDArray[np.intp]:
         start = bisect_left(self._by_bytes, prefix, key=self.pieces.__getitem__)
         end = bisect_left(self._by_bytes, True, start, key=lambda token: not self.pieces[token].startswith(prefix))
         return self._by_bytes[start:end]

@@ -50,6 +50,9 @@ class ChatTemplate:
         if "@question" not in self.sample:
             raise SetupError("SPOUT_TEMPLATE: the chat template never writes its messages. It must be a Jinja one.")
         self.turn_end = self.sample.partition("@answer")[2].strip()
+        # Some templates put a space between the generation prompt and an answer.
+        lead = self.sample.partition("@answer")[0].removeprefix(self.render([question]))
+        self.answer_lead = lead if lead.isspace() else ""
         system = _turn("system", "@system")
         self._takes_system = self._keeps("@system", [system, question])
         self._takes_late_system = self._keeps("@system", [question, answer, system, question])

@@ -120,7 +120,16 @@ class Prompter:
         """`second` asks for the second prompt of a mix."""
         if request.prompt_token_ids and not second:
             return request.prompt_token_ids
-        return self.encode(self._render(request, messages, second), request.add_special_tokens)
+        return self.encode(self._render(request, messages, second) + self._prefix(request), request.add_special_tokens)
+
+    def _prefix(self, request: Request) -> str:
+        if not (prefix := request.answer_prefix or ""):
+            return ""
+        if request.prompt_template == RAW_TEMPLATE:
+            return prefix
+        opens_turn = request.is_chat and request.add_generation_prompt and not request.continue_final_message
+        lead = self.template.answer_lead if opens_turn and not prefix[0].isspace() else ""
+        return lead + str(self._escaper.escape(prefix))
 
     def _render(self, request: Request, messages: list[Message], second: bool) -> str:
         prompt, system_prompt = request.prompt, request.system_prompt

@@ -227,3 +227,51 @@ def test_forced_calls(server, parameters, arguments, choice, reason):
 
 def test_the_engine_is_still_right(server):
     assert_greedy(post(server, "/generate/", CHAT)["response"], CHAT)
+
+
+def tavern(**changes):
+    """What SillyTavern's text completion sends with its default settings, where most fields have several names."""
+    body = {"prompt": "one two three four, one two three four, one", "top_p": 0.5, "top_k": 40, "temperature": 0.7}
+    for value, names in (
+        (8, "max_new_tokens max_tokens n_predict num_predict"),
+        (1, "typical_p typical tfs tfs_z smoothing_curve guidance_scale rep_pen_slope n"),
+        (1.02, "repetition_penalty rep_pen repeat_penalty"),
+        (0, "min_p frequency_penalty presence_penalty skew min_tokens smoothing_factor dry_multiplier top_a mirostat"),
+        (0, "dry_penalty_last_n max_tokens_second mirostat_mode xtc_probability rep_pen_range repeat_last_n"),
+        (-1, "seed sampler_seed"),
+        (True, "add_bos_token skip_special_tokens temperature_last"),
+        (False, "ban_eos_token ignore_eos legacy_api speculative_ngram stream"),
+        ("", "custom_token_bans negative_prompt grammar_string"),
+        (["\nUser:"], "stop stopping_strings"),
+        (2048, "truncation_length num_ctx"),
+    ):
+        body |= dict.fromkeys(names.split(), value)
+    body |= {"dry_allowed_length": 2, "dry_base": 1.75, "dry_sequence_breakers": json.dumps(["\n", ":", '"', "*"])}
+    body |= {"mirostat_tau": 5, "mirostat_eta": 0.1, "xtc_threshold": 0.1, "banned_strings": [], "json_schema": {}}
+    return body | {"api_type": "tabby", "api_server": "http://127.0.0.1:8000"} | changes
+
+
+@pytest.mark.small_model
+@pytest.mark.parametrize(
+    ("changes", "start"),
+    [
+        ({}, " two three four"),
+        ({"banned_strings": ["Three Four"]}, None),
+        ({"dry_multiplier": 50}, None),
+        ({"xtc_probability": 1, "xtc_threshold": 0, "top_p": 1}, None),
+        ({"custom_token_bans": "1296, 5"}, None),
+        ({"logit_bias": [[1296, False]]}, None),
+        ({"guidance_scale": 0, "negative_prompt": "red green blue, red green blue, red"}, " green blue"),
+        ({"guided_regex": "x{3}"}, "xxx"),
+        ({"guided_choice": ["x"]}, "x"),
+        ({"structured_outputs": {"regex": "x{3}", "choice": None}}, "xxx"),
+        ({"structured_outputs": {"choice": ["x"]}}, "x"),
+        ({"response_prefix": " two"}, " three four"),
+    ],
+    ids=str,
+)
+def test_sillytaverns_body_and_the_samplers_other_names(server, changes, start):
+    response = server.http.post("/v1/completions", json=tavern(**changes))
+    assert response.status_code == 200 and "X-Spout-Ignored" not in response.headers
+    text = response.json()["choices"][0]["text"]
+    assert text.startswith(start) if start else not text.startswith(" two three four")

@@ -170,7 +170,7 @@ def test_top_logprobs_are_right_beside_a_mix(server):
         ({"suffix": "The end."}, "suffix"),
         (ASK | {"modalities": ["text", "audio"]}, "modalities"),
         (ASK | {"previous_response_id": "resp_1"}, "previous_response_id"),
-        (ASK | {"guided_regex": "a+"}, "guided_regex"),
+        (ASK | {"guided_grammar": "a+"}, "guided_grammar"),
         (ASK | {"chat_template_kwargs": {"chat_template": "{{ 1 }}"}}, "chat_template_kwargs"),
         (ASK | {"max_completion_tokens": 3}, "max_completion_tokens: differs from max_tokens"),
         (ASK | {"response_format": models.PERSON_FORMAT, "tools": [WEATHER]}, "response_format: can't be combined"),

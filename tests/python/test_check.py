@@ -12,10 +12,15 @@ from engine.frontends.cli.probes import PROBES
 from engine.scheduling import FairQueue
 
 params, write = VllmBackend._params, Stream.write
+EXTRA_ARGS = "engine.backend.vllm.client.extra_args"
 
 
 def without_stops(pieces, _, **options):
     return Detokenizer(pieces, [], **options)
+
+
+def with_alpha(alpha):
+    return lambda task, _: {"spout": {"second_prompt": task.sequences[1], "alpha": alpha}}
 
 
 @pytest.mark.parametrize("name", PROBES)
@@ -30,8 +35,9 @@ def test_a_working_engine_passes(engine, name):
         ("streaming", "engine.Stream._announce", lambda stream: None, "one chunk"),
         ("stop_strings", "engine.model.Detokenizer", without_stops, "not ' Monday, Tue'"),
         ("healing", "engine.model.remove_last_token", lambda task, *_: (task, None), "after 'http:'"),
-        ("mixing", "engine.decoding.mix.blend", lambda first, second, alpha: first, "where ' red"),
-        ("mixing", "engine.decoding.mix.blend", lambda first, second, alpha: second, "where ' Monday"),
+        ("mixing", EXTRA_ARGS, with_alpha(0), "where ' red"),
+        ("mixing", EXTRA_ARGS, with_alpha(1), "where ' Monday"),
+        ("samplers", EXTRA_ARGS, lambda *_: None, "in spite of"),
         (
             "schema",
             "engine.backend.vllm.client.VllmBackend._params",

@@ -5,9 +5,8 @@ import torch
 from prometheus_client import REGISTRY
 
 from engine import Request, RequestError
-from engine.settings import installed_device
 from engine.stream import join
-from tests.support.models import CHAT, assert_greedy, decode, generate, mix_reference, prompt_ids
+from tests.support.models import CHAT, RAW, assert_greedy, decode, generate, mix_reference, prompt_ids
 
 ALPHAS = [-0.4, 0, 0.5, 1, 1.4]
 SHORT = {"prompt": "Describe a cat."}
@@ -46,16 +45,29 @@ def test_mixing_is_exact_under_load_and_preemption(engine):
 
 
 @pytest.mark.small_model
-@pytest.mark.skipif(installed_device() != "cpu", reason="only the CPU reuses partly filled blocks")
-def test_each_step_computes_one_token_of_each_prompt_and_stays_exact(engine):
-    def computed():
-        return counter("prefix_cache_queries") - counter("prefix_cache_hits")
-
+def test_a_mix_is_one_request_to_vllm_and_stays_exact_across_blocks(engine):
     first, second = {"prompt": "Tell a long story."}, {"prompt": "Write an essay on the history of the sea."}
-    before, tokens = computed(), 40  # Enough to fill a block and begin the next.
+    before, tokens = counter("request_success"), 40  # Enough to fill a block and begin the next.
     answer = engine.generate(Request(**first, mix_prompt=second["prompt"], temperature=0, max_tokens=tokens))
     assert answer.text == decode(mix_reference(prompt_ids(first), prompt_ids(second), 0.5, tokens))
-    assert 2 * tokens <= computed() - before <= answer.summary.prompt_tokens + len(prompt_ids(second)) + 2 * tokens
+    assert counter("request_success") == before + 1
+
+
+@pytest.mark.small_model
+@pytest.mark.parametrize("lengths", [(1, 1), (1, 40), (33, 1), (33, 65), (64, 32)])
+def test_prompts_of_one_token_or_one_past_a_cached_block(engine, lengths):
+    first, second = (RAW | {"prompt": word * length} for word, length in zip((" sea", " sand"), lengths, strict=True))
+    request = Request(**first, mix_prompt=second["prompt"], temperature=0, max_tokens=4)
+    right = decode(mix_reference(prompt_ids(first), prompt_ids(second), 0.5, 4))
+    assert [engine.generate(request).text for _ in ("cold", "warm")] == [right] * 2
+
+
+def test_a_mix_ends_where_the_kv_cache_does(engine):
+    fields = RAW | {"prompt": " sea" * 380, "ignore_eos": True, "max_new_tokens": 50}
+    summary = engine.generate(Request(**fields, mix_prompt=" sand" * 380)).summary
+    assert summary.finish_reason == "length" and 0 < summary.completion_tokens <= 5
+    with pytest.raises(RequestError, match=r"^mix_prompt: .* doesn't fit in the KV cache"):
+        engine.generate(Request(**fields, mix_prompt=" sand" * 400))
 
 
 @pytest.mark.small_model
@@ -76,10 +88,10 @@ def test_the_error_says_which_prompt_is_too_long(engine):
 
 
 def test_mixes_cannot_starve_plain_requests(engine):
-    mixes = [engine.stream(Request("Count.", mix_prompt="Sing.", min_tokens=400)) for _ in range(70)]
+    mixes = [engine.stream(Request("Count.", **RAW, mix_prompt="Sing.", min_tokens=8, max_tokens=8)) for _ in range(70)]
     try:
         assert engine.generate(Request("Hi", max_tokens=1)).summary.completion_tokens == 1
-        assert sum(stream.started for stream in mixes) <= 16
+        assert sum(stream.started for stream in mixes) <= 32  # It waited for room in the KV cache, but for no slot.
     finally:
         for stream in mixes:
             stream.cancel()

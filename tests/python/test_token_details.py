@@ -40,10 +40,8 @@ def test_a_prompt_of_token_ids(engine):
     models.assert_greedy(engine.generate(request).text, CONTINUE)
 
 
-@pytest.mark.parametrize(("prompt", "mix"), [("salt " * 70, {}), ("pepper " * 9, {"mix_prompt": "Sing a song"})])
+@pytest.mark.parametrize(("prompt", "mix"), [("salt " * 70, {}), ("pepper " * 70, {"mix_prompt": "Sing a song " * 30})])
 def test_only_the_same_salt_shares_the_cache(engine, prompt, mix):
-    """The short prompt has no full block. A mix leaves its last, partial one for a prompt that goes on from it."""
-
     def cached_tokens(text, salt):
         def total():
             samples = [sample for metric in REGISTRY.collect() for sample in metric.samples]

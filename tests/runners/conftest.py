@@ -5,6 +5,10 @@ from tests.support.runners import RUNNERS, cog_on
 
 @pytest.fixture(scope="package", params=RUNNERS)
 def cog(request):
-    """A test in this folder that takes `cog` runs once on each model runner."""
-    with cog_on(request.param) as server:
+    """A test in this folder that takes `cog` runs once on each model runner.
+
+    Its KV cache of eight blocks and its short steps make requests preempt each other, and prefill in chunks.
+    """
+    small = {"num_gpu_blocks_override": 9, "block_size": 32, "max_num_batched_tokens": 48, "max_num_seqs": 16}
+    with cog_on(request.param, small, max_model_len=128) as server:
         yield server

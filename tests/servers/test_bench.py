@@ -21,6 +21,7 @@ def bench(*options):
     command = [sys.executable, "-m", "benchmarks", "--rounds", "1", *options]
     done = subprocess.run(command, env=environment(), capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
+    return done.stdout
 
 
 @pytest.mark.slow
@@ -40,3 +41,8 @@ def test_the_scripted_source_fits_both_front_ends(tmp_path):
     bench("--ceiling", "--out", tmp_path)
     runs = json.loads((tmp_path / "ceiling.json").read_text())
     assert [name for name, (figures,) in runs.items() if figures["tokens/s, 64 streams"]] == ["cog", "http"]
+
+
+@pytest.mark.slow
+def test_the_samplers_run_on_the_fast_engine():
+    assert "| 16 mixes ÷ 32 plain streams | 0." in bench("--fast", "--samplers", "--tokens", "16")

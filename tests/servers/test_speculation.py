@@ -33,4 +33,11 @@ def test_speculation_changes_no_greedy_text_and_samples_soundly():
         assert_greedy(mixed, CHAT)
         assert healed == answer(HEAL)
         assert sampled == answer(SAMPLED) != copies[0]
+        for sampler in (
+            {"dry_multiplier": 0.8},
+            {"banned_strings": ["GREAT LENS"]},
+            {"mix_prompt": "Hi", "prompt": "Ho"},
+        ):
+            beside, own = together(answer, [COPY, COPY | sampler])
+            assert own == answer(COPY | sampler) and "great lens" in beside and "great lens" not in own
         assert server.http.post("/generate/", json=COPY | {"min_p": 0.1}).json()["error"]["param"] == "min_p"

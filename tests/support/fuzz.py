@@ -48,6 +48,14 @@ FIELDS = {
     | schemas.map(lambda schema: {"type": "json_schema", "json_schema": {"name": "x", "schema": schema}}),
     "tools": st.just([WEATHER])
     | schemas.map(lambda schema: [{"type": "function", "function": {"name": "weather", "parameters": schema}}]),
+    "answer_prefix": texts,
+    "regex": texts | st.sampled_from(["a{2,}", "[^a]", "(", "\\b", "a|"]),
+    "choices": st.lists(texts, max_size=3),
+    "banned_strings": st.lists(texts, max_size=3),
+    "dry_multiplier": st.floats(0, 100),
+    "dry_sequence_breakers": st.lists(texts, max_size=2),
+    "xtc_probability": st.floats(0, 1),
+    "xtc_threshold": st.floats(0, 1),
     "tool_choice": st.sampled_from(["auto", "none", "required", "weather"]),
 }
 

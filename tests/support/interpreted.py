@@ -1,5 +1,6 @@
-"""A worker extension that lets the V2 model runner sample under Triton's interpreter."""
+"""A worker extension that lets the V2 model runner sample under Triton's interpreter, scheduled as on a GPU."""
 
+from vllm.platforms.cpu import CpuPlatform
 from vllm.v1.sample.ops import topk_topp_sampler
 
 from engine.backend.vllm.cpu.worker import Extension
@@ -8,3 +9,14 @@ __all__ = ["Extension"]
 
 # This is the one kernel that the interpreter can't run.
 topk_topp_sampler.apply_top_k_top_p_triton = topk_topp_sampler.apply_top_k_top_p_pytorch
+
+_configure = CpuPlatform.check_and_update_config
+
+
+def _keep_async_scheduling(config):
+    wanted = config.scheduler_config.async_scheduling
+    _configure(config)
+    config.scheduler_config.async_scheduling = wanted
+
+
+CpuPlatform.check_and_update_config = staticmethod(_keep_async_scheduling)

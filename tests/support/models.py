@@ -194,3 +194,15 @@ def assert_one_chat_in_openai(body):
     assert_one_chat(
         choice["message"]["content"], body["prompt_token_ids"], choice["token_ids"], logprobs, body["usage"]
     )
+
+
+def logprob_error(engine, ids, expected):
+    """The largest error among the engine's 20 likeliest tokens after `ids`. `expected` is the whole row."""
+    from engine import Request
+
+    (entry,) = engine.generate(Request(prompt_token_ids=ids, max_new_tokens=1, logprobs=20)).logprobs
+    best = expected.topk(20).values.tolist()
+    return max(
+        max(abs(top.logprob - float(expected[top.token_id])), abs(top.logprob - value))
+        for top, value in zip(entry.top_logprobs, best, strict=True)
+    )

@@ -27,12 +27,14 @@ def no_network():
 
 
 @contextmanager
-def cog_on(runner, **settings):
+def cog_on(runner, engine_args=None, **settings):
     with no_network() as variables:
         variables["VLLM_USE_V2_MODEL_RUNNER"] = str(RUNNERS.index(runner))
+        engine_args = dict(engine_args or {})
         if runner == "V2" and installed_device() == "cpu":
             variables["TRITON_INTERPRET"] = "1"
-            settings["engine_args"] = json.dumps({"worker_extension_cls": "tests.support.interpreted.Extension"})
+            engine_args["worker_extension_cls"] = "tests.support.interpreted.Extension"
+        settings["engine_args"] = json.dumps(engine_args)
         with Server("cog", "--port", "0", variables=variables, verbose=True, **settings) as server:
             assert ("Using V2 Model Runner" in server.log) == (runner == "V2")
             yield server

@@ -4,6 +4,7 @@ from types import SimpleNamespace
 
 from engine import Chunk, Settings, Stream, Summary
 from engine.frontends.cli.batch import records
+from engine.frontends.cli.main import _request_fields, build_parser
 from engine.frontends.cli.sweep import side_by_side
 
 
@@ -30,3 +31,9 @@ def test_batch_memory_stays_flat():
         return size
 
     assert peak(20_000) < 2 * 2**20  # About 100 bytes a line, were any kept.
+
+
+def test_a_list_of_strings_is_a_repeated_flag_or_json():
+    flags = ["--banned-strings", "as an AI", "--banned-strings", '["a", "b"]', "--choices", "[sic]"]
+    fields = _request_fields(build_parser().parse_args(["run", *flags, "--dry-sequence-breakers", "[]"]))
+    assert fields == {"banned_strings": ["as an AI", "a", "b"], "choices": ["[sic]"], "dry_sequence_breakers": []}

@@ -37,7 +37,7 @@ def test_predicts_literals_agree_with_request():
         limits = {
             key: getattr(rule, key) for rule in field.metadata for key in ("ge", "gt", "le") if hasattr(rule, key)
         }
-        assert INPUTS[name]["default"] == (None if name == "stop" else field.default)
+        assert INPUTS[name]["default"] == (None if isinstance(field.default, list) else field.default)
         assert INPUTS[name]["description"] == field.description
         assert INPUTS[name].get("minimum") == limits.get("ge", limits.get("gt"))
         # Cog holds limits as floats, which can't say the seed's.

@@ -13,6 +13,7 @@ from pydantic import UUID4, BaseModel, Field, HttpUrl
 
 from benchmarks.neighbours import COSTLY_SCHEMA
 from engine import RequestError
+from engine.backend.protocol import Constraint
 from engine.backend.vllm import grammar
 from tests.support.models import smol_tokenizer
 from tests.support.processes import is_alive
@@ -40,11 +41,15 @@ ORDER = {
 }
 
 
+def as_json(schema):
+    return Constraint("json", schema, "response_format")
+
+
 @pytest.fixture(scope="module")
 def compile_schema():
     compiler = grammar.GrammarCompiler(smol_tokenizer())
     with asyncio.Runner() as runner:
-        yield lambda schema: runner.run(compiler.compile(schema, "response_format"))
+        yield lambda schema: runner.run(compiler.compile(as_json(schema))).constraint.value
     compiler.close()
 
 
@@ -103,7 +108,7 @@ def test_the_memory_limit_holds_by_itself(monkeypatch):
     monkeypatch.setattr(grammar, "MAX_GRAMMAR_BYTES", 2**20)
     compiler = grammar.GrammarCompiler(smol_tokenizer())
     with pytest.raises(RequestError, match="past the limits"):
-        asyncio.run(compiler.compile({"properties": {f"k{n}": NUMBER for n in range(4000)}}, "tools"))
+        asyncio.run(compiler.compile(as_json({"properties": {f"k{n}": NUMBER for n in range(4000)}})))
     compiler.close()
 
 
@@ -118,18 +123,18 @@ def test_compiling_ends_when_its_caller_leaves_and_the_server_is_replaced_when_i
         return result
 
     async def play():
-        await compiler.compile(A, "tools")
+        await compiler.compile(as_json(A))
         server = psutil.Process(compiler._server.pid)
         await until(lambda: not server.children())
         compiling = asyncio.create_task(
-            compiler.compile({"type": "string", "pattern": "^(((a{1000}){1000}){1000}){99}$"}, "tools")
+            compiler.compile(as_json({"type": "string", "pattern": "^(((a{1000}){1000}){1000}){99}$"}))
         )
         (child,) = await until(lambda: [child for child in server.children() if child.cpu_times().user > 0.1])
         compiling.cancel()
         await until(lambda: not is_alive(child))
         server.kill()
         await until(lambda: not is_alive(server))
-        assert await compiler.compile(B, "tools")
+        assert await compiler.compile(as_json(B))
 
     asyncio.run(play())
     compiler.close()

@@ -41,8 +41,10 @@ FAULTS = [
     ),
     ("_skip_validation", "v1/engine/async_llm.py", "add_request", "self.input_processor.process_inputs(", "to_thread"),
     ("GrammarCompiler", "v1/structured_output/backend_guidance.py", "compile_grammar", "LLMatcher(", "limits"),
-    ("_wait_for_partner", "v1/engine/__init__.py", "EngineCoreRequestType", "ADD =", "ADD_"),
-    ("_keep_logprobs_as_arrays", "v1/engine/logprobs.py", "_update_sample_logprobs", "logprobs_np.tolist()", "[:"),
+    ("_accept_unless_failed", "v1/structured_output/backend_guidance.py", "accept_tokens", "is_stopped()", "is_error"),
+    ("SpoutScheduler", "v1/core/sched/scheduler.py", "schedule", "self._reserve_prefill_lookahead(", "guidance"),
+    ("sampling hooks, V1", "v1/sample/sampler.py", "forward", "self.apply_logits_processors(", "hook"),
+    ("sampling hooks, V2", "v1/worker/gpu/model_runner.py", "sample", "self.sampler(logits, input_batch)", "hook"),
     ("VllmBackend.close", "v1/engine/core_client.py", "BackgroundResources", "close_sockets(", "ctx.term("),
     (
         "cpu _warm_up",
@@ -76,13 +78,6 @@ FAULTS = [
         "is_cpu",
     ),
     ("cpu _filter_top", "v1/sample/ops/topk_topp_sampler.py", "apply_top_k_top_p_pytorch", "logits.sort(", ".topk("),
-    (
-        "cpu _gather_unsorted",
-        "v1/sample/sampler.py",
-        "gather_logprobs",
-        "torch.topk(logprobs, num_logprobs",
-        "sorted=False",
-    ),
     ("cpu _count_greater", "v1/sample/ops/logprobs.py", "batched_count_greater_than", "@torch.compile", "is_cpu"),
     (
         "cpu install_fast_paths",
@@ -90,13 +85,6 @@ FAULTS = [
         "Attention",
         "self.use_direct_call",
         "is_cpu",
-    ),
-    (
-        "cpu partial_blocks",
-        "v1/core/kv_cache_utils.py",
-        "resolve_kv_cache_block_sizes",
-        "not in (None, bs)",
-        "partial_block",
     ),
 ]
 

@@ -28,7 +28,7 @@ from tests.support.models import WEATHER
         ({"messages": [{"role": "user"}]}, "messages.0: needs content"),
         ({"mix_alpha": 1}, "mix_alpha: needs mix_prompt"),
         ({"tools": [WEATHER], "token_healing": True}, "token_healing: can't be combined with tools"),
-        ({"response_format": {"type": "json_object"}, "mix_prompt": "a"}, "response_format: can't be combined"),
+        ({"response_format": {"type": "json_object"}, "regex": "a"}, "regex: can't be combined"),
         ({"prompt": "é" * (2 * 2**20 + 1)}, "prompt: .*4 MiB"),
         ({"messages": [{"role": "user", "content": ""}] * 10_001}, "messages: .*10,000"),
         ({"stop": ["a"] * 65}, "stop: .*64"),

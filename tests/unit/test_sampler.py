@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from engine import Request
 from engine.backend.protocol import DecodeParams
-from engine.decoding.sampler import Sampler
+from engine.decoding.released import Sampler
 from engine.settings import installed_device
 
 SIZE, PROMPT, END = 60, [1, 2, 3, 3], 0

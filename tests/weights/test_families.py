@@ -1,13 +1,12 @@
 """The CPU's kernel and shortcuts on other architectures than Llama's: tiny, with random weights."""
 
-import numpy as np
 import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from engine import Engine
 from engine.settings import installed_device
-from tests.support.models import mistral_tokenizer
+from tests.support.models import logprob_error, mistral_tokenizer
 from tests.support.processes import Server
 
 pytestmark = [pytest.mark.small_model, pytest.mark.skipif(installed_device() != "cpu", reason="tests the CPU's paths")]
@@ -42,11 +41,10 @@ def write_tiny(family, folder):
 )
 def test_each_step_agrees_with_transformers(family, tmp_path):
     ids = list(range(500, 540))
-    expected = write_tiny(family, tmp_path)(torch.tensor([ids])).logits[0].log_softmax(-1).detach().numpy()
+    expected = write_tiny(family, tmp_path)(torch.tensor([ids])).logits[0].log_softmax(-1).detach()
     with Engine(model=tmp_path, dtype="float32") as engine:
         for end in range(28, len(ids) + 1):
-            (row,) = engine.submit(engine.model.backend.next_token_logprobs([ids[:end]])).result()
-            assert np.abs(row - expected[end - 1]).max() < 0.002
+            assert logprob_error(engine, ids[:end], expected[end - 1]) < 0.002
 
 
 @pytest.mark.slow

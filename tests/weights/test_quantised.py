@@ -42,12 +42,10 @@ def assert_agrees(engine, reference):
     """Over each position's 20 likeliest tokens, after a prompt and at every step of an answer."""
     prompt = models.prompt_ids(QUESTION)
     ids = prompt + models.smol_tokenizer().encode("The capital of France is Paris, which lies on the Seine.")
-    expected = reference(torch.tensor([ids])).logits[0, len(prompt) - 1 :].log_softmax(-1).topk(20)
-    prefixes = [ids[:end] for end in range(len(prompt), len(ids) + 1)]
-    rows = np.array(engine.submit(engine.model.backend.next_token_logprobs(prefixes)).result())
-    errors = np.abs(np.take_along_axis(rows, expected.indices.numpy(), 1) - expected.values.numpy())
-    print(f"log-probability error: mean {errors.mean():.5f}, max {errors.max():.5f}")
-    assert errors.max() < 0.002
+    rows = reference(torch.tensor([ids])).logits[0].log_softmax(-1).detach()
+    assert (
+        max(models.logprob_error(engine, ids[:end], rows[end - 1]) for end in range(len(prompt), len(ids) + 1)) < 0.002
+    )
 
 
 @pytest.mark.parametrize("kind", ["awq", "gptq", "compressed_tensors"])

@@ -21,7 +21,6 @@ def engine_arguments(settings: Settings, checkpoint: Checkpoint, hardware: Hardw
         "max_model_len": settings.max_model_len or -1,  # -1 is the most that fits.
         "max_num_seqs": settings.max_concurrency + settings.max_mixes,  # A mix takes two.
         "enable_prefix_caching": True,
-        "max_logprobs": -1,
         "generation_config": "vllm",  # A request's defaults are the same for every checkpoint.
         "disable_log_stats": not metrics,
         # Left free, small models pad JSON with blanks until they reach the token limit.

@@ -7,8 +7,6 @@ from hashlib import sha256
 from itertools import count
 from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
 from vllm import SamplingParams
 from vllm.exceptions import VLLMClientError
 from vllm.inputs import tokens_input
@@ -19,10 +17,10 @@ from ...errors import EngineError, RequestError
 from ...limits import Json
 from ...processes import fatal_signal, kill_with_descendants
 from ...request import Request
-from ..protocol import DecodeParams, Logprobs, Step
+from ..protocol import Constraint, DecodeParams, Grammar, Logprobs, Step
 from .grammar import GrammarCompiler
 from .logs import EngineLog
-from .patches import PAIRED
+from .sampling.options import extra_args
 
 _HEARTBEAT_SECONDS = 0.5
 
@@ -47,38 +45,33 @@ class VllmBackend:
             if self.llm.vllm_config.speculative_config and getattr(request, field):
                 raise RequestError(field, "can't be combined with speculative decoding")
 
-    async def compile_schema(self, schema: Json, field: str) -> str:
-        return await self._grammars.compile(schema, field)
+    async def compile_grammar(self, constraint: Constraint, answer_prefix: str) -> Grammar:
+        return await self._grammars.compile(constraint, answer_prefix)
 
     async def tokens(self, params: DecodeParams) -> AsyncGenerator[Step, None]:
-        request = params.request
+        request, began = params.request, bool(params.written)
         async with aclosing(self._generate(params.sequences[0], self._params(params), request.cache_salt)) as outputs:
             async for result in outputs:
                 output = result.outputs[0]
-                if output.finish_reason == "error" and params.schema is not None:
-                    field = "response_format" if request.wants_json else "tools"
-                    raise RequestError(field, "has a schema that the grammar could not follow to its end")
+                if output.finish_reason == "error" and params.schema:
+                    raise RequestError(
+                        params.schema.constraint.field, "has a grammar that could not be followed to its end"
+                    )
                 if output.finish_reason in ("abort", "error"):
                     raise EngineError(f"vLLM ended the request with an {output.finish_reason}.")
                 if output.token_ids:
+                    began = True
                     yield Step(output.token_ids, _positions(output.logprobs) if output.logprobs else ())
-
-    async def next_token_logprobs(
-        self, sequences: list[list[int]], cache_salt: str | None = None
-    ) -> list[NDArray[np.float32]]:
-        async def after(ids: list[int], paired: bool) -> NDArray[np.float32]:
-            result = await self._one_token(ids, cache_salt, logprobs=-1, extra_args={PAIRED: True} if paired else None)
-            row = np.full(self._vocabulary_size, -np.inf, dtype=np.float32)
-            row[result.outputs[0].logprobs.token_ids] = result.outputs[0].logprobs.logprobs
-            return row
-
-        last = len(sequences) - 1
-        return await asyncio.gather(*(after(ids, index < last) for index, ids in enumerate(sequences)))
-
-    rows = next_token_logprobs  # Its released name.
+        if not began and request.mixes:
+            field = "mix_system_prompt" if request.mix_prompt is None else "mix_prompt"
+            raise RequestError(field, "makes a second prompt that doesn't fit in the KV cache beside the first")
 
     async def prompt_logprobs(self, ids: list[int], count: int, cache_salt: str | None) -> list[Logprobs]:
-        result = await self._one_token(ids, cache_salt, prompt_logprobs=count)
+        fixed = {"temperature": 0, "flat_logprobs": True, "detokenize": False, "skip_clone": True}
+        params = SamplingParams(max_tokens=1, prompt_logprobs=count, output_kind=RequestOutputKind.FINAL_ONLY, **fixed)
+        (result,) = [result async for result in self._generate(ids, params, cache_salt)]
+        if not result.outputs[0].token_ids:
+            raise EngineError(f"vLLM ended the request with an {result.outputs[0].finish_reason}.")
         return await asyncio.to_thread(_positions, result.prompt_logprobs)
 
     async def warm_up(self) -> None:
@@ -128,30 +121,23 @@ class VllmBackend:
                 process.close()
         self._log.close()
 
-    async def _one_token(self, ids: list[int], cache_salt: str | None, **options: Any) -> Any:
-        """A request that is made for the log-probabilities that come with it."""
-        fixed = {"temperature": 0, "flat_logprobs": True, "detokenize": False, "skip_clone": True}
-        params = SamplingParams(max_tokens=1, output_kind=RequestOutputKind.FINAL_ONLY, **fixed, **options)
-        (result,) = [result async for result in self._generate(ids, params, cache_salt)]
-        if not result.outputs[0].token_ids:
-            raise EngineError(f"vLLM ended the request with an {result.outputs[0].finish_reason}.")
-        return result
-
     def _params(self, params: DecodeParams) -> SamplingParams:
-        request = params.request
+        request, constraint = params.request, params.schema and params.schema.constraint
+        top_k = request.top_k if 0 < request.top_k < self._vocabulary_size else self._vocabulary_size
+        # XTC follows these three, so it applies them itself.
+        truncation = {} if request.xtc_probability else {"top_k": top_k, "top_p": request.top_p, "min_p": request.min_p}
         return SamplingParams(
             max_tokens=params.max_tokens,
             min_tokens=params.min_tokens,
             temperature=request.temperature,
-            top_p=request.top_p,
-            top_k=request.top_k if 0 < request.top_k < self._vocabulary_size else 0,
-            min_p=request.min_p,
+            **truncation,
+            extra_args=extra_args(params, top_k),
             presence_penalty=request.presence_penalty,
             frequency_penalty=request.frequency_penalty,
             repetition_penalty=request.repetition_penalty,
             seed=params.seed,
             stop_token_ids=sorted(params.end_tokens),
-            structured_outputs=None if params.schema is None else StructuredOutputsParams(json=params.schema),
+            structured_outputs=StructuredOutputsParams(**{constraint.kind: constraint.value}) if constraint else None,
             ignore_eos=request.ignore_eos,
             logit_bias=request.logit_bias or None,
             allowed_token_ids=request.allowed_token_ids or None,

@@ -1,15 +1,17 @@
-"""Compiles each new schema in a process of its own, so that vLLM's core only meets grammars that are cheap."""
+"""Compiles each new grammar in a process of its own, so that vLLM's core only meets those that are cheap."""
 
 import asyncio
 import json
 import socket
 import subprocess
 import sys
+from hashlib import sha256
 from pathlib import Path
 from typing import Any
 
 from ...errors import RequestError, SpoutError
 from ...limits import MAX_GRAMMAR_BYTES, MAX_GRAMMAR_SECONDS, Json
+from ..protocol import Constraint, Grammar
 
 _SERVER = Path(__file__).with_name("grammar_server")
 _AT_ONCE = 8
@@ -31,7 +33,7 @@ _COSTLY = (
 
 
 class GrammarCompiler:
-    """Use it on one event loop. Its server starts with the first schema."""
+    """Use it on one event loop. Its server starts with the first grammar."""
 
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
@@ -39,18 +41,18 @@ class GrammarCompiler:
         self._jobs: socket.socket | None = None
         self._starting = asyncio.Lock()
         self._places = asyncio.Semaphore(_AT_ONCE)
-        self._results: dict[str, Json] = {}
+        self._results: dict[bytes, Json] = {}
 
-    async def compile(self, schema: Json, field: str) -> str:
-        """The schema as llguidance is to get it."""
-        text = json.dumps(schema)
-        result = self._results.pop(text, None) or await self._ask(text)
-        self._results[text] = result
+    async def compile(self, constraint: Constraint, answer_prefix: str = "") -> Grammar:
+        text = json.dumps([constraint.kind, constraint.value, answer_prefix])
+        key = sha256(text.encode()).digest()
+        result = self._results.pop(key, None) or await self._ask(text) or {"error": _past_limits(constraint)}
+        self._results[key] = result
         if len(self._results) > _REMEMBERED:
             del self._results[next(iter(self._results))]
         if "error" in result:
-            raise RequestError(field, result["error"])
-        return str(result["schema"])
+            raise RequestError(constraint.field, result["error"])
+        return Grammar(constraint._replace(value=result["value"]), result["prefix"])
 
     def close(self) -> None:
         if self._server and self._jobs:
@@ -58,7 +60,8 @@ class GrammarCompiler:
             self._server.kill()
             self._server.wait()
 
-    async def _ask(self, text: str) -> Json:
+    async def _ask(self, text: str) -> Json | None:
+        """There is no reply if a limit ended the process."""
         async with self._places:
             ours, theirs = socket.socketpair()
             with ours:  # Closing it ends the compiling process, as when the caller leaves.
@@ -71,11 +74,7 @@ class GrammarCompiler:
                     raise SpoutError("The process that compiles grammars ended unexpectedly.")
                 while data := await loop.sock_recv(ours, 2**16):
                     reply += data
-        if reply.endswith(b"\n"):
-            return dict(json.loads(reply))
-        keywords = ", ".join([keyword for keyword in _COSTLY if f'"{keyword}":' in text][:3]) or "nesting"
-        limits = f"{MAX_GRAMMAR_SECONDS:g} s and {MAX_GRAMMAR_BYTES >> 20} MiB"
-        return {"error": f"has a schema whose grammar is past the limits of {limits}. Simplify its {keywords}"}
+        return dict(json.loads(reply)) if reply.endswith(b"\n") else None
 
     async def _connection(self) -> socket.socket:
         async with self._starting:
@@ -106,3 +105,12 @@ class GrammarCompiler:
         assert server.stdin
         with server.stdin:
             server.stdin.write(json.dumps(setup).encode())
+
+
+def _past_limits(constraint: Constraint) -> str:
+    limits = f"{MAX_GRAMMAR_SECONDS:g} s and {MAX_GRAMMAR_BYTES >> 20} MiB"
+    if constraint.kind != "json":
+        return f"has a grammar that is past the limits of {limits}"
+    text = json.dumps(constraint.value)
+    keywords = ", ".join([keyword for keyword in _COSTLY if f'"{keyword}":' in text][:3]) or "nesting"
+    return f"has a schema whose grammar is past the limits of {limits}. Simplify its {keywords}"

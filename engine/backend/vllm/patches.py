@@ -1,4 +1,4 @@
-"""Every change that Spout makes to vLLM 0.32's client and core.
+"""The changes that Spout makes to vLLM 0.32's client and core. Those for its samplers are in `sampling/`.
 
 Each says why it is needed and when it can go, and has a test in tests/unit/test_patches.py that fails then.
 """
@@ -6,7 +6,6 @@ Each says why it is needed and when it can go, and has a test in tests/unit/test
 import ctypes
 import logging
 import os
-import queue
 import signal
 import sys
 import tempfile
@@ -16,30 +15,29 @@ from functools import partial
 from typing import Any
 
 import torch
+from vllm.config import SchedulerConfig
 from vllm.v1.engine.coordinator import DPCoordinatorProc
 from vllm.v1.engine.core import EngineCoreProc
-from vllm.v1.engine.logprobs import LogprobsProcessor
 from vllm.v1.executor import multiproc_executor, uniproc_executor
 from vllm.v1.structured_output import StructuredOutputManager, backend_guidance
 
 from ...processes import die_with_parent
 from .logs import route_logs
 from .phases import announce
+from .sampling import hooks
+from .sampling.scheduler import with_spout_scheduling
 from .worker_info import describe_worker
 
-PAIRED = "spout_paired"
-_PARTNER_WAIT_SECONDS = 0.01
 _OMP_PAUSE_HARD = 2
 _START_METHOD = "VLLM_WORKER_MULTIPROC_METHOD"
 _USERS_START_METHOD = os.environ.get(_START_METHOD)  # Read now, as configuring vLLM for a CPU overwrites it.
 
 _run_core = EngineCoreProc.run_engine_core
 _run_coordinator = DPCoordinatorProc.run_coordinator
-_handle_request = EngineCoreProc._handle_client_request
 _initialize_kv_caches = EngineCoreProc._initialize_kv_caches
 _init_grammar_manager = StructuredOutputManager.__init__
-_validate_grammar = backend_guidance.validate_guidance_grammar
-_update_logprobs = LogprobsProcessor._update_sample_logprobs
+_accept_tokens = backend_guidance.GuidanceGrammar.accept_tokens
+_get_scheduler_class = SchedulerConfig.get_scheduler_cls
 
 
 def install(log_path: str) -> None:
@@ -48,14 +46,14 @@ def install(log_path: str) -> None:
     for_workers, os.environ[_START_METHOD] = os.environ.get(_START_METHOD, "fork"), _USERS_START_METHOD or "fork"
     EngineCoreProc.run_engine_core = partial(_core_main, os.getpid(), log_path, for_workers)
     DPCoordinatorProc.run_coordinator = partial(_coordinator_main, os.getpid(), log_path)
-    LogprobsProcessor._update_sample_logprobs = _keep_logprobs_as_arrays
     backend_guidance.validate_guidance_grammar = _skip_validation
 
 
 def _core_main(parent: int, log_path: str, for_workers: str, **arguments: Any) -> None:
     _adopt(parent, log_path)
     os.environ[_START_METHOD] = for_workers  # How the core starts its own workers is vLLM's business.
-    EngineCoreProc._handle_client_request = _wait_for_partner
+    SchedulerConfig.get_scheduler_cls = lambda config: with_spout_scheduling(_get_scheduler_class(config))
+    backend_guidance.GuidanceGrammar.accept_tokens = _accept_unless_failed
     EngineCoreProc._initialize_kv_caches = _initialize_in_phases
     StructuredOutputManager.__init__ = _init_with_more_threads
     # The client can call any method of the core by name.
@@ -101,7 +99,9 @@ def _initialize_in_phases(core: Any, *arguments: Any) -> Any:
 
     core.model_executor.compile_or_warm_up_model = announce_and_capture
     announce("compile")
-    return _initialize_kv_caches(core, *arguments)
+    config = _initialize_kv_caches(core, *arguments)
+    core.collective_rpc(hooks.install)
+    return config
 
 
 def _release_openmp() -> None:
@@ -134,30 +134,12 @@ def _skip_validation(*_: Any, **__: Any) -> None:
     """
 
 
-def _wait_for_partner(core: Any, kind: Any, request: Any) -> None:
-    """Wait briefly for the second half of a mix, or the core would begin a step without it.
+def _accept_unless_failed(grammar: Any, request_id: str, tokens: list[int]) -> bool:
+    """A grammar at a dead end, or past its budget for one step, allows only the end token, and vLLM calls that success.
 
-    This can go once vLLM can add several requests at once.
+    This can go once vLLM fails such a request.
     """
-    _handle_request(core, kind, request)
-    params = getattr(request[0], "sampling_params", None) if isinstance(request, tuple) else None
-    if params and params.extra_args and PAIRED in params.extra_args and core.input_queue.empty():
-        with suppress(queue.Empty):
-            _handle_request(core, *core.input_queue.get(timeout=_PARTNER_WAIT_SECONDS))
-
-
-def _keep_logprobs_as_arrays(processor: Any, arrays: Any) -> None:
-    """Keep vLLM from turning a whole vocabulary of log-probabilities into Python objects on the event loop.
-
-    A mix asks for that many, and every other request in its batch that asks for any gets them too. This can go once
-    vLLM returns arrays, each as wide as was asked for.
-    """
-    tokens, logprobs, *rest = arrays
-    if processor.num_logprobs == -1:
-        processor.logprobs.token_ids, processor.logprobs.logprobs = tokens[0], logprobs[0]
-    else:
-        width = 1 + processor.num_logprobs  # The sampled token comes first.
-        _update_logprobs(processor, (tokens[:, :width], logprobs[:, :width], *rest))
+    return not grammar.ll_matcher.is_error() and bool(_accept_tokens(grammar, request_id, tokens))
 
 
 os.register_at_fork(before=_release_openmp)

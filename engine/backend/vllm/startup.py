@@ -116,6 +116,8 @@ class Startup:
 
         self._loop_clock = time.pthread_getcpuclockid(threading.get_ident())
         config = configure(arguments)
+        if config.parallel_config.enable_batch_sharded_sampling:
+            raise SetupError("SPOUT_ENGINE_ARGS: enable_batch_sharded_sampling would part the two halves of a mix")
         if not spans_hosts(arguments):
             check_shared_memory(config.parallel_config.world_size)
         tokenizer = cached_tokenizer_from_config(config.model_config)

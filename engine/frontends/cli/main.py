@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import re
 import sys
 from types import UnionType
 from typing import Any, Union, get_args, get_origin
@@ -19,9 +20,10 @@ def _takes_json(annotation: Any) -> bool:
     return str not in kinds and any(get_origin(kind) in (list, dict) for kind in kinds)
 
 
-# `--stop` repeats instead.
+# These flags repeat, once for each string.
+_REPEATED = ("stop", "choices", "banned_strings", "dry_sequence_breakers")
 _JSON_FIELDS = [
-    name for name, field in Request.model_fields.items() if _takes_json(field.annotation) and name != "stop"
+    name for name, field in Request.model_fields.items() if _takes_json(field.annotation) and name not in _REPEATED
 ]
 
 
@@ -33,7 +35,7 @@ def _add_flags(parser: argparse.ArgumentParser, title: str, model: Any, skip: st
         options: Json = {"metavar": "JSON" if name in (*_JSON_FIELDS, "engine_args") else name.split("_")[-1].upper()}
         if field.annotation is bool:
             options = {"action": argparse.BooleanOptionalAction}
-        elif name == "stop":
+        elif name in _REPEATED:
             options = {"action": "append", "metavar": "TEXT"}
         default = f" (default: {field.default})" if field.default else ""
         group.add_argument(_flag(name), help=field.description + default, **options)
@@ -89,7 +91,14 @@ def _request_fields(arguments: argparse.Namespace) -> Json:
     for name, value in fields.items():
         if name in _JSON_FIELDS:
             fields[name] = parse_json(value, name)
+        elif name in _REPEATED and name != "stop":
+            fields[name] = [string for text in value for string in _strings_in(text, name)]
     return fields
+
+
+def _strings_in(text: str, name: str) -> list[Any]:
+    """A flag's value is one string, or a JSON array of them."""
+    return list(parse_json(text, name)) if re.fullmatch(r'\[\s*(".*"\s*)?]', text, re.DOTALL) else [text]
 
 
 def _dispatch(arguments: argparse.Namespace, for_runpod: list[str]) -> int:

@@ -73,6 +73,18 @@ def mixing(engine: Engine) -> None:
         _expect_list(engine.generate(_request(_prompt(DAYS), mix_prompt=_prompt(COLOURS), mix_alpha=alpha)).text, words)
 
 
+def samplers(engine: Engine) -> None:
+    """Each of these has to leave the list."""
+    cases: dict[str, dict[str, Any]] = {
+        "a banned string": {"banned_strings": ["DAY, TUE"]},
+        "DRY": {"dry_multiplier": 100},
+        "XTC": {"xtc_probability": 1, "xtc_threshold": 0, "top_k": 2, "top_p": 1},
+    }
+    for name, fields in cases.items():
+        text = engine.generate(_request(_prompt(DAYS), max_new_tokens=8, **fields)).text
+        _expect(not text.startswith(" Monday, Tue"), f"got {text!r} in spite of {name}")
+
+
 def schema(engine: Engine) -> None:
     """It is sampled, so that the sampler's kernels run too."""
     shape = {"properties": {"day": {"enum": DAYS}}, "required": ["day"], "additionalProperties": False}
@@ -125,5 +137,6 @@ def _tokens_per_second(engine: Engine, streams: int) -> float:
 
 
 PROBES: dict[str, Callable[[Engine], None]] = {
-    probe.__name__: probe for probe in (streaming, stop_strings, healing, mixing, schema, batching, cancelling)
+    probe.__name__: probe
+    for probe in (streaming, stop_strings, healing, mixing, samplers, schema, batching, cancelling)
 }

@@ -7,6 +7,7 @@ from urllib.parse import quote
 from ...errors import RequestError
 from ...limits import Json, parse_json
 from ...request import ALIASES, Request
+from .dialects import in_our_forms
 
 log = logging.getLogger("spout")
 
@@ -25,9 +26,14 @@ CALL_FIELDS = {
 _OTHER_NAMES = {
     **dict.fromkeys(("n_predict", "num_predict", "max_output_tokens"), "max_new_tokens"),
     **dict.fromkeys(("repeat_penalty", "rep_pen"), "repetition_penalty"),
-    "min_new_tokens": "min_tokens",
+    **dict.fromkeys(("min_new_tokens", "min_length"), "min_tokens"),
+    **dict.fromkeys(("random_seed", "sampler_seed"), "seed"),
+    **dict.fromkeys(("guided_regex", "regex_pattern"), "regex"),
+    "guided_choice": "choices",
+    "bad_words": "banned_strings",
+    "response_prefix": "answer_prefix",
+    "ban_eos_token": "ignore_eos",
     "stopping_strings": "stop",
-    "random_seed": "seed",
     "add_bos_token": "add_special_tokens",
     "template_vars": "chat_template_kwargs",
 }
@@ -37,11 +43,13 @@ _HINTS = {
     *("user", "metadata", "store", "safety_identifier", "service_tier", "request_id", "priority", "extra_headers"),
     *("prompt_cache_key", "prompt_cache_retention", "cache_prompt", "keep_alive", "timeout", "prediction"),
     *("reasoning_effort", "verbosity", "include_reasoning"),
+    *("api_type", "api_server", "legacy_api", "truncation_length", "num_ctx", "n_probs", "speculative_ngram"),
 }
 # Values that turn off a sampler that we lack. For all others, that is 0 or false.
 _NEUTRAL = {
     **dict.fromkeys(("typical_p", "typical", "tfs", "tfs_z", "best_of", "num_beams", "length_penalty"), 1),
     **dict.fromkeys(("encoder_repetition_penalty", "guidance_scale", "cfg_scale", "temperature_last"), 1),
+    **dict.fromkeys(("smoothing_curve", "rep_pen_slope", "dynatemp_exponent"), 1),
     "spaces_between_special_tokens": True,
     "do_sample": True,
     "modalities": ["text"],
@@ -56,16 +64,8 @@ _REFUSED = {
     ),
     **dict.fromkeys(("functions", "function_call"), "is not supported: use tools and tool_choice"),
     **dict.fromkeys(
-        (
-            "structured_outputs",
-            "guided_regex",
-            "guided_choice",
-            "guided_grammar",
-            "grammar",
-            "grammar_string",
-            "regex_pattern",
-        ),
-        "is not supported: constrain the answer with a JSON Schema in response_format",
+        ("structured_outputs", "guided_grammar", "grammar", "grammar_string"),
+        "is not supported: constrain the answer with response_format, regex or choices",
     ),
     **dict.fromkeys(
         ("chat_template", "documents", "suffix", "web_search_options", "use_beam_search"), "is not supported"
@@ -78,7 +78,7 @@ _logged: set[str] = set()
 def sort_fields(body: Json) -> tuple[Json, list[str]]:
     """The fields to serve, under our names, and the names of those that are ignored though they ask for something."""
     served, translated, ignored = {}, {}, []
-    for name, value in body.items():
+    for name, value in in_our_forms(body).items():
         if name in Request.model_fields or name in ALIASES or name in CALL_FIELDS:
             if value is not None:
                 served[name] = value
@@ -109,8 +109,6 @@ def _is_empty(name: str, value: Any) -> bool:
 
 
 def _schema_in(name: str, value: Any) -> Any:
-    if name == "structured_outputs" and isinstance(value, dict) and [key for key in value if value[key]] == ["json"]:
-        name, value = "guided_json", value["json"]
     if name not in _SCHEMA_NAMES or not value:
         return None
     return parse_json(value, name) if isinstance(value, str) else value

@@ -16,14 +16,12 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _dispatch_dense = layer_utils.dispatch_cpu_unquantized_gemm
 _repack_by_unpacking = auto_awq._convert_awq_to_standard_format
 _filter_by_sorting = topk_topp_sampler.apply_top_k_top_p
-_gather_logprobs = sampler.Sampler.gather_logprobs
 
 
 def install() -> None:
     layer_utils.dispatch_cpu_unquantized_gemm = _dispatch_half
     auto_awq._convert_awq_to_standard_format = _repack_awq
     topk_topp_sampler.apply_top_k_top_p = rejection_sampler.apply_top_k_top_p = _filter_top
-    sampler.Sampler.gather_logprobs = staticmethod(_gather_unsorted)
     sampler.batched_count_greater_than = _count_greater
 
 
@@ -73,18 +71,6 @@ def _filter_top(logits: torch.Tensor, k: torch.Tensor | None, p: torch.Tensor | 
         top, tokens = rows.topk(int(k[few].max()))
         logits[few] = rows.fill_(-torch.inf).scatter_(1, tokens, _filter_by_sorting(top, k[few], p[few]))
     return logits
-
-
-def _gather_unsorted(logprobs: torch.Tensor, count: int, token_ids: torch.Tensor) -> Any:
-    """For a mix, vLLM sorts the whole vocabulary for every request in the batch. Only the top 20 need any order."""
-    size = logprobs.shape[1]
-    if count < size:
-        return _gather_logprobs(logprobs, count, token_ids)
-    top = _gather_logprobs(logprobs, min(size, 128), token_ids)
-    every = torch.arange(size, dtype=torch.int32).expand(len(logprobs), size)
-    return top._replace(
-        logprob_token_ids=torch.cat((top.logprob_token_ids, every), 1), logprobs=torch.cat((top.logprobs, logprobs), 1)
-    )
 
 
 def _count_greater(logprobs: torch.Tensor, values: torch.Tensor) -> torch.Tensor:

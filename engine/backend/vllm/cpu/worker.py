@@ -16,7 +16,7 @@ from vllm.v1.sample import rejection_sampler
 from vllm.v1.worker.cpu_model_runner import CPUModelRunner
 from vllm.v1.worker.cpu_worker import CPUWorker
 
-from . import eager, partial_blocks, speed
+from . import eager, speed
 from .kernels import Int4Kernel, Int8Config
 
 _compile_or_warm_up = CPUWorker.compile_or_warm_up_model
@@ -86,4 +86,3 @@ CPUWorker.compile_or_warm_up_model = _warm_up
 CPUModelRunner.sample_tokens = _sample_sparing_seeds
 rejection_sampler.expand_batch_to_tokens = _for_each_draft
 speed.install()
-partial_blocks.install()

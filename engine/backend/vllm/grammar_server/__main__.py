@@ -1,4 +1,4 @@
-"""Takes a socket for each schema, and forks a process that compiles it within limits on time and memory."""
+"""Takes a socket for each grammar, and forks a process that compiles it within limits on time and memory."""
 
 import fcntl
 import json
@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from jsonschema import Draft7Validator, Draft202012Validator, SchemaError
-from llguidance import LLMatcher, LLTokenizer
+from llguidance import LLMatcher, LLTokenizer, grammar_from
 from rewrite import for_llguidance  # type: ignore[import-not-found]  # This folder is run as a program.
 
 # Validating takes about 1 ms for each keyword, and is only for a better message.
@@ -33,7 +33,7 @@ def serve(jobs: socket.socket, setup: dict[str, Any]) -> None:
 
 def answer(caller: socket.socket, tokenizer: LLTokenizer, seconds: float, memory: int) -> None:
     """Each limit is a signal or a failed allocation that ends this process, so it holds inside Rust code too."""
-    text = caller.makefile("rb").readline()
+    kind, value, prefix = json.loads(caller.makefile("rb").readline())
     fcntl.fcntl(caller, fcntl.F_SETOWN, os.getpid())
     fcntl.fcntl(caller, fcntl.F_SETFL, os.O_ASYNC)  # SIGIO comes when the caller closes its end.
     caller.sendall(b".")
@@ -42,34 +42,47 @@ def answer(caller: socket.socket, tokenizer: LLTokenizer, seconds: float, memory
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     os.nice(10)
     signal.setitimer(signal.ITIMER_PROF, seconds)
-    reply = compile_schema(text, tokenizer)
+    reply = compile_grammar(kind, value, prefix, tokenizer)
     fcntl.fcntl(caller, fcntl.F_SETFL, 0)
     caller.sendall(json.dumps(reply).encode() + b"\n")
 
 
-def compile_schema(text: bytes, tokenizer: LLTokenizer) -> dict[str, str]:
+def compile_grammar(kind: str, value: Any, prefix: str, tokenizer: LLTokenizer) -> dict[str, Any]:
+    """The value as vLLM is to get it, and the prefix's tokens if a match can begin with it."""
+    text = value if kind == "regex" else json.dumps(value)
     try:
-        schema = json.dumps(for_llguidance(json.loads(text)))
-        matcher = LLMatcher(tokenizer, LLMatcher.grammar_from_json_schema(schema), log_level=0)
+        if kind == "json":
+            value = json.dumps(for_llguidance(value))
+            grammar = LLMatcher.grammar_from_json_schema(value)
+        else:
+            grammar = grammar_from("regex" if kind == "regex" else "choice", text)
+        matcher = LLMatcher(tokenizer, grammar, log_level=0)
         matcher.compute_bitmask()
         error = matcher.get_error()
     except (ValueError, TypeError, AttributeError) as malformed:
         error = str(malformed)
-    return {"error": explain(error, text)} if error else {"schema": schema}
+    if error:
+        return {"error": explain(error, text) if kind == "json" else f"is not supported: {one_line(error)}"}
+    tokens = tokenizer.tokenize_str(prefix)
+    return {"value": value, "prefix": tokens if matcher.try_consume_tokens(tokens) == len(tokens) else []}
 
 
-def explain(error: str, text: bytes) -> str:
+def one_line(error: str) -> str:
+    return " ".join(error.partition("<state>")[0].split())[:300]
+
+
+def explain(error: str, text: str) -> str:
     if len(text) <= _WORTH_VALIDATING:
         invalid = [problem for draft in (Draft202012Validator, Draft7Validator) if (problem := validate(draft, text))]
         if len(invalid) == 2:
             return f"is not a valid JSON Schema at {invalid[0].json_path}: {invalid[0].message[:200]}"
-    error = " ".join(error.partition("<state>")[0].split())[:300]
+    error = one_line(error)
     if "regex" in error:
         return f"has a pattern that is not supported: {error}"
     return "is not supported: " + error.replace("min/maxProperties", "minProperties and maxProperties are")
 
 
-def validate(draft: Any, text: bytes) -> SchemaError | None:
+def validate(draft: Any, text: str) -> SchemaError | None:
     try:
         draft.check_schema(json.loads(text))
     except SchemaError as error:

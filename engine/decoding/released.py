@@ -1,11 +1,29 @@
-"""Our own sampling, for the steps that vLLM can't sample: a healed token, and each token of a mix."""
+"""Functions of the first release, which sampled in the front process. The engine itself no longer uses them."""
+
+from collections.abc import AsyncGenerator
+from dataclasses import replace
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ..backend.protocol import DecodeParams, Logprobs, Step
+from ..backend.protocol import Backend, DecodeParams, Step
+from .heal import HealingPrefix
 
 Row = NDArray[np.floating]  # A log-probability for each token of the vocabulary.
+# Stands in for minus infinity, which a zero or negative weight would turn into NaN.
+_FLOOR = -1e4
+
+
+def blend(first: Row, second: Row, alpha: float) -> Row:
+    mixed: Row = (1 - alpha) * np.maximum(first, _FLOOR) + alpha * np.maximum(second, _FLOOR)
+    return mixed
+
+
+def mix(backend: Backend, params: DecodeParams, prefix: HealingPrefix | None) -> AsyncGenerator[Step, None]:
+    return backend.tokens(replace(params, first_tokens=np.bincount(prefix.candidates) > 0) if prefix else params)
+
+
+heal = mix
 
 
 class Sampler:
@@ -16,16 +34,6 @@ class Sampler:
         self._random = np.random.default_rng(params.seed)
         self._prompt = np.unique(params.sequences[0])
         self._answer: list[int] = []
-
-    def step(self, row: Row, allowed: list[int] | None = None) -> Step:
-        """Sample a token. Like vLLM's, its log-probabilities are from before the penalties and the temperature."""
-        token = self.sample(row, allowed)
-        if (count := self._params.request.logprobs) is None:
-            return Step([token])
-        row = row - np.logaddexp.reduce(row)  # A blend of two distributions doesn't add up to 1.
-        top = sorted(np.argpartition(-row, count)[:count].tolist(), key=lambda other: -row[other])
-        rank = int((row >= row[token]).sum())
-        return Step([token], [Logprobs(token, float(row[token]), rank, [(other, float(row[other])) for other in top])])
 
     def sample(self, row: Row, allowed: list[int] | None = None) -> int:
         tokens, weights = self.distribution(row, allowed)

@@ -1,0 +1,89 @@
+"""What the front process tells the scheduler about a request, and what the scheduler tells the worker."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from ....limits import Json
+from ...protocol import DecodeParams, TokenMask
+
+KEY = "spout"
+
+
+@dataclass(frozen=True)
+class SamplerOptions:
+    """A mask has one bit for each token of the vocabulary."""
+
+    seed: int = 0
+    second_prompt: list[int] | None = None
+    alpha: float = 0
+    written: Sequence[int] = ()
+    grammar_prefix: Sequence[int] = ()
+    first_mask: bytes | None = None
+    later_mask: bytes | None = None
+    dry: Sequence[float] | None = None  # The multiplier, the base and the allowed length.
+    dry_breakers: bytes = b""
+    xtc: Sequence[float] | None = None  # The probability and the threshold.
+    truncation: Sequence[float] = ()  # For XTC: the temperature, top-k, top-p and min-p.
+
+    @classmethod
+    def of(cls, sampling_params: Any) -> Self | None:
+        values = sampling_params and (sampling_params.extra_args or {}).get(KEY)
+        return cls(**values) if values else None
+
+    @property
+    def changes_logits(self) -> bool:
+        return bool(self.first_mask or self.later_mask or self.dry or self.xtc)
+
+    @property
+    def on_every_token(self) -> bool:
+        return bool(self.second_prompt or self.later_mask or self.dry or self.xtc)
+
+
+class Sample(NamedTuple):
+    """A request that samples the token at `position` of its answer in this step."""
+
+    request_id: str
+    position: int
+    partner_id: str | None = None
+    # These two come with its first sample after it was admitted or resumed.
+    options: SamplerOptions | None = None
+    history: Sequence[int] = ()
+
+
+class StepPlan(NamedTuple):
+    samples: Sequence[Sample] = ()
+    dropped: Sequence[str] = ()  # Halves of mixes that sample without their partner. Their tokens are thrown away.
+
+
+def extra_args(params: DecodeParams, top_k: int) -> Json | None:
+    """For `SamplingParams`. A request that needs none of this has none, and costs the engine nothing."""
+    request = params.request
+    values: Json = {
+        "written": list(params.written),
+        "grammar_prefix": params.schema and params.schema.prefix,
+        "first_mask": _pack(params.first_tokens),
+        "later_mask": _pack(params.later_tokens),
+    }
+    if len(params.sequences) > 1:
+        values |= {"second_prompt": params.sequences[1], "alpha": request.mix_alpha}
+    if request.dry_multiplier:
+        values["dry"] = request.dry_multiplier, request.dry_base, request.dry_allowed_length
+        values["dry_breakers"] = _pack(params.dry_breakers)
+    if request.xtc_probability:
+        # Greedy decoding has no probabilities, so XTC takes the model's own. vLLM's least temperature is 0.01.
+        temperature = max(request.temperature, 0.01) if request.temperature else 1
+        values["xtc"] = request.xtc_probability, request.xtc_threshold
+        values |= {"seed": params.seed, "truncation": (temperature, top_k, request.top_p, request.min_p)}
+    values = {name: value for name, value in values.items() if value}
+    return {KEY: values} if values else None
+
+
+def _pack(mask: TokenMask | None) -> bytes | None:
+    return None if mask is None else np.packbits(mask).tobytes()
+
+
+def unpack(bits: bytes, size: int) -> TokenMask:
+    return np.unpackbits(np.frombuffer(bits or b"\0", np.uint8), count=size).view(np.bool_)

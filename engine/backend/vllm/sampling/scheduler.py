@@ -1,0 +1,230 @@
+"""Keeps the two halves of a mix in step, and tells the worker which of Spout's requests sample in each step.
+
+Both halves must compute their last token in the same step, as that is where their logits meet. Three rules see to it:
+
+1. The halves queue and run next to each other, and a half's last token waits until the other has only its own left.
+2. If vLLM preempts one half, or schedules only one to its end, both are preempted and their pending tokens dropped.
+3. A pair that can't go on although it has the whole KV cache to itself ends with `length`.
+
+This can go once vLLM has classifier-free guidance, or another way to schedule requests as a group.
+"""
+
+from copy import copy
+from dataclasses import dataclass
+from time import monotonic
+from typing import Any
+
+from vllm import SamplingParams
+from vllm.v1.core.sched.interface import PauseState
+from vllm.v1.core.sched.scheduler import Scheduler
+from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs, FinishReason
+from vllm.v1.request import Request, RequestStatus
+
+from .options import Sample, SamplerOptions, StepPlan
+
+
+class Pair:
+    """The leader is the caller's request, and samples. The follower has the second prompt, and is given each token."""
+
+    def __init__(self, leader: Any, follower: Any) -> None:
+        self.leader, self.follower = leader, follower
+        # The longer goes first, because a prompt of one token can only be admitted in the step that samples.
+        self.first, self.second = sorted((leader, follower), key=lambda half: -half.num_tokens)
+        self.sampling_step = -1
+        self.failed_at = -1  # The answer's length when the pair last broke up with nothing else running.
+
+    @property
+    def half_admitted(self) -> bool:
+        return _is_running(self.first) and not _is_running(self.second)
+
+
+@dataclass
+class Tracked:
+    request: Any
+    options: SamplerOptions
+    pair: Pair | None
+    announced: int = -1  # How often it had been preempted when the worker was last sent its options.
+
+
+class SpoutScheduler(Scheduler):
+    """Mixed into whichever scheduler vLLM would use, by `with_spout_scheduling`."""
+
+    def __init__(self, *arguments: Any, **keywords: Any) -> None:
+        super().__init__(*arguments, **keywords)
+        self._tracked: dict[str, Tracked] = {}
+        self._pairs: dict[str, Pair] = {}  # By the id of each half.
+        self._broken: dict[Pair, None] = {}
+        self._too_large: list[str] = []
+        self.dynamic_sd_lookup: list[int] | None
+        if self.num_spec_tokens and self.dynamic_sd_lookup is None:
+            # The same number of drafts, but vLLM then doesn't pad a new request's last token with empty ones.
+            self.dynamic_sd_lookup = [self.num_spec_tokens] * (self.max_num_running_reqs + 1)
+
+    def add_request(self, request: Any) -> None:
+        if not (options := SamplerOptions.of(request.sampling_params)):
+            super().add_request(request)
+            return
+        if options.written:
+            request.append_output_token_ids(list(options.written))
+            request.prefill_stats = None  # Its prompt has been counted.
+        pair = Pair(request, _follower(request, options)) if options.second_prompt else None
+        self._tracked[request.request_id] = Tracked(request, options, pair)
+        if pair:
+            self._pairs |= {pair.leader.request_id: pair, pair.follower.request_id: pair}
+        for half in (pair.first, pair.second) if pair else (request,):
+            super().add_request(half)
+
+    def schedule(self, *arguments: Any, **keywords: Any) -> Any:
+        for tracked in self._tracked.values():
+            if tracked.options.on_every_token:  # Speculation would sample several tokens without these options.
+                tracked.request.spec_token_ids = []
+            if pair := tracked.pair:
+                pair.follower.spec_token_ids = []
+                if pair.half_admitted:  # Whatever came between the halves could wait for the first one's blocks.
+                    self._move_to_front(pair.second)
+        output = super().schedule(*arguments, **keywords)
+        if self._tracked:
+            output.spout_plan = self._plan(output)
+        return output
+
+    def update_from_output(self, *arguments: Any, **keywords: Any) -> Any:
+        followers = {pair.follower.request_id for pair in self._pairs.values()}
+        results = super().update_from_output(*arguments, **keywords)
+        if followers:
+            for result in results.values():
+                result.outputs = [output for output in result.outputs if output.request_id not in followers]
+        while self._too_large:
+            for request in self.finish_requests(self._too_large.pop(), RequestStatus.FINISHED_LENGTH_CAPPED):
+                ending = EngineCoreOutput(request.request_id, [], finish_reason=FinishReason.LENGTH)
+                results.setdefault(request.client_index, EngineCoreOutputs()).outputs.append(ending)
+        return results
+
+    def _handle_blocked_waiting_request(self, request: Any) -> bool:
+        """Whether a waiting request may be admitted."""
+        pair = self._pairs.get(request.request_id)
+        if not self._grammar_is_ready(pair.leader if pair and request is pair.first else request):
+            return False
+        if not pair or request is pair.first:
+            return True
+        return pair.sampling_step == self.current_step if request.num_tokens == 1 else _is_running(pair.first)
+
+    def _grammar_is_ready(self, request: Any) -> bool:
+        """A grammar that has just been compiled is first taken through what the answer already has."""
+        compiling = request.status == RequestStatus.WAITING_FOR_STRUCTURED_OUTPUT_GRAMMAR
+        if not super()._handle_blocked_waiting_request(request):
+            return False
+        if compiling and (tracked := self._tracked.get(request.request_id)):
+            tokens = [*tracked.options.grammar_prefix, *tracked.options.written]
+            if tokens and not request.structured_output_request.grammar.accept_tokens(request.request_id, tokens):
+                self.grammar_compile_error_reqs.add(request.request_id)
+                return False
+        return True
+
+    def _get_local_prefix_cache_hit(self, request: Any) -> Any:
+        """Leave a half two tokens to compute, as vLLM can't admit it with none while its last token waits."""
+        if request.request_id in self._pairs and request.num_tokens > 1:
+            request = copy(request)
+            request._all_token_ids = request._all_token_ids[:-1]
+        return super()._get_local_prefix_cache_hit(request)
+
+    def _reserve_prefill_lookahead(self, request: Any, computed: int, count: int) -> int:
+        """vLLM's last word on how many tokens a request computes in this step."""
+        count = super()._reserve_prefill_lookahead(request, computed, count)
+        if not count or not (pair := self._pairs.get(request.request_id)) or computed + count < _length(request):
+            return count
+        if request is pair.first and count == 1 and _length(pair.second) - pair.second.num_computed_tokens == 1:
+            pair.sampling_step = self.current_step
+        return count if pair.sampling_step == self.current_step else count - 1
+
+    def _preempt_request(self, request: Any, timestamp: float, drop_stale_output: bool = False) -> None:
+        if pair := self._pairs.get(request.request_id):
+            self._broken[pair] = None
+        super()._preempt_request(request, timestamp, drop_stale_output or pair is not None)
+
+    def _free_request(self, request: Any, *arguments: Any, **keywords: Any) -> Any:
+        if request.request_id not in self.requests:  # A follower that was aborted together with its leader.
+            return None, None
+        if (tracked := self._tracked.pop(request.request_id, None)) and (pair := tracked.pair):
+            del self._pairs[pair.leader.request_id], self._pairs[pair.follower.request_id]
+            self._broken.pop(pair, None)
+            self.finish_requests(pair.follower.request_id, RequestStatus.FINISHED_ABORTED)
+        return super()._free_request(request, *arguments, **keywords)
+
+    def _plan(self, output: Any) -> StepPlan:
+        def samples(request: Any) -> bool:
+            return request.request_id in output.num_scheduled_tokens and not request.is_prefill_chunk
+
+        sampling, dropped = [], []
+        for request_id, tracked in self._tracked.items():
+            request, pair = tracked.request, tracked.pair
+            if pair and (pair in self._broken or samples(pair.leader) != samples(pair.follower)):
+                self._broken[pair] = None
+                dropped.append(request_id)
+            elif samples(request):
+                position = request.num_computed_tokens - request.num_prompt_tokens
+                sample = Sample(request_id, position, pair.follower.request_id if pair else None)
+                if tracked.announced != request.num_preemptions:
+                    tracked.announced = request.num_preemptions
+                    history = request.all_token_ids.copy() if tracked.options.dry else ()
+                    sample = sample._replace(options=tracked.options, history=history)
+                if tracked.options.on_every_token or position == len(tracked.options.written):
+                    sampling.append(sample)
+        for pair in list(self._broken):
+            self._restart(pair, output)
+        self._broken.clear()
+        self._end_if_stuck(output)
+        return StepPlan(sampling, dropped)
+
+    def _restart(self, pair: Pair, output: Any) -> None:
+        for half in (pair.second, pair.first):
+            if _is_running(half):
+                self.running.remove(half)
+                self._preempt_request(half, monotonic())
+                self.prev_step_scheduled_req_ids.discard(half.request_id)  # The worker is then sent its tokens again.
+            self._move_to_front(half)
+        if not self.running and len(self._broken) == 1 and output.preempted_req_ids <= self._pairs.keys():
+            if pair.failed_at == pair.leader.num_output_tokens:
+                self._too_large.append(pair.leader.request_id)
+            pair.failed_at = pair.leader.num_output_tokens
+
+    def _end_if_stuck(self, output: Any) -> None:
+        """One half has nothing left to do, and the other can't be admitted beside it."""
+        if len(self.running) == 1 and not output.num_scheduled_tokens and self.pause_state == PauseState.UNPAUSED:
+            (half,) = self.running
+            if (pair := self._pairs.get(half.request_id)) and pair.half_admitted and not half.num_in_flight_tokens:
+                self._too_large.append(pair.leader.request_id)
+
+    def _move_to_front(self, request: Any) -> None:
+        if request in self.waiting:
+            self.waiting.remove_request(request)
+            self.waiting.prepend_request(request)
+
+
+def with_spout_scheduling(scheduler: type) -> type:
+    return SpoutScheduler if scheduler is Scheduler else type(scheduler.__name__, (SpoutScheduler, scheduler), {})
+
+
+def _follower(leader: Any, options: SamplerOptions) -> Any:
+    follower = Request(
+        f"{leader.request_id}-second",
+        [*(options.second_prompt or ()), *options.written],
+        SamplingParams(temperature=0, max_tokens=leader.max_tokens - len(options.written), detokenize=False),
+        None,
+        client_index=leader.client_index,
+        arrival_time=leader.arrival_time,
+        lora_request=leader.lora_request,
+        cache_salt=leader.cache_salt,
+        priority=leader.priority,
+        block_hasher=leader._block_hasher,
+    )
+    follower.prefill_stats = None
+    return follower
+
+
+def _is_running(request: Any) -> bool:
+    return bool(request.status == RequestStatus.RUNNING)
+
+
+def _length(request: Any) -> int:
+    """With async scheduling, this counts a token that is still being sampled."""
+    return int(request.num_tokens + request.num_output_placeholders)

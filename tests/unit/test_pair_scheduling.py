@@ -1,0 +1,161 @@
+"""vLLM's real schedulers under random load, with a scripted worker that checks the KV cache and the pairs."""
+
+import random
+from collections import deque
+from copy import deepcopy
+from zlib import crc32
+
+import pytest
+
+from engine import Settings
+from engine.backend.vllm.environment import apply_environment
+from engine.backend.vllm.startup import configure
+from engine.settings import installed_device
+from tests.support.models import small_folder
+
+BLOCK = 32
+LENGTHS = [1, 1, 2, 5, 31, 32, 33, 34, 64, 65, 90]
+
+
+@pytest.fixture(scope="module")
+def config():
+    apply_environment(Settings(), installed_device())
+    return configure({"model": str(small_folder()), "max_model_len": 256, "block_size": BLOCK, "enforce_eager": True})
+
+
+def make_scheduler(config, asynchronous, blocks, budget, caching=True):
+    import torch
+    from vllm.v1.core.single_type_kv_cache_manager import register_all_kvcache_specs
+    from vllm.v1.kv_cache_interface import FullAttentionSpec, KVCacheConfig, KVCacheGroupSpec
+    from vllm.v1.structured_output import StructuredOutputManager
+
+    from engine.backend.vllm.sampling.scheduler import with_spout_scheduling
+
+    config = deepcopy(config)
+    vars(config.scheduler_config).update(async_scheduling=asynchronous, max_num_batched_tokens=budget, max_num_seqs=8)
+    vars(config.cache_config).update(num_gpu_blocks=1 + blocks, enable_prefix_caching=caching)
+    config.model_config.skip_tokenizer_init = True
+    register_all_kvcache_specs(config)
+    spec = FullAttentionSpec(block_size=BLOCK, num_kv_heads=1, head_size=1, dtype=torch.float32)
+    cache = KVCacheConfig(1 + blocks, [], [KVCacheGroupSpec(["layer"], spec)])
+    scheduler = with_spout_scheduling(config.scheduler_config.get_scheduler_cls())
+    return scheduler(config, cache, StructuredOutputManager(config), BLOCK)
+
+
+def make_request(name, prompts, count):
+    from vllm import SamplingParams
+    from vllm.utils.hashing import sha256
+    from vllm.v1.core.kv_cache_utils import get_request_block_hasher, init_none_hash
+    from vllm.v1.request import Request
+
+    init_none_hash(sha256)
+    extra = {"spout": {"second_prompt": prompts[1]}} if prompts[1:] else None
+    params = SamplingParams(max_tokens=count, extra_args=extra)
+    return Request(name, prompts[0], params, None, block_hasher=get_request_block_hasher(BLOCK, sha256))
+
+
+def next_token(*sequences):
+    return crc32(repr(sequences).encode()) % 1000
+
+
+def right_answer(prompts, count):
+    answer = []
+    while len(answer) < count:
+        answer.append(next_token(*(prompt + answer for prompt in prompts)))
+    return answer
+
+
+class Worker:
+    """Its KV cache holds the tokens themselves, and a row's token follows from what is read back from there."""
+
+    def __init__(self, scheduler):
+        self.scheduler = scheduler
+        self.cache, self.tokens, self.blocks = {}, {}, {}
+
+    def run(self, step, requests):
+        from vllm.v1.outputs import ModelRunnerOutput
+
+        cached, computed = step.scheduled_cached_reqs, {}
+        for new in step.scheduled_new_reqs:
+            self.tokens[new.req_id] = list(requests[new.req_id].all_token_ids)
+            self.blocks[new.req_id], computed[new.req_id] = list(new.block_ids[0]), new.num_computed_tokens
+        for name, blocks, count in zip(cached.req_ids, cached.new_block_ids, cached.num_computed_tokens, strict=True):
+            if name in cached.resumed_req_ids:
+                self.tokens[name], self.blocks[name] = list(cached.all_token_ids[name]), []
+            self.blocks[name] += blocks[0] if blocks else []
+            computed[name] = count
+        for name, count in step.num_scheduled_tokens.items():
+            for index in range(computed[name], computed[name] + count):
+                self.cache[self.slot(name, index)] = self.tokens[name][index]
+        rows = {
+            name: [self.cache[self.slot(name, index)] for index in range(computed[name] + count)]
+            for name, count in step.num_scheduled_tokens.items()
+            if computed[name] + count == len(self.tokens[name])
+        }
+        sampled = {name: next_token(row) for name, row in rows.items()}
+        for sample in step.spout_plan.samples if hasattr(step, "spout_plan") else ():
+            halves = sample.request_id, sample.partner_id
+            sampled |= dict.fromkeys(halves, next_token(*(rows[half] for half in halves)))
+        for name, token in sampled.items():
+            self.tokens[name].append(token)
+        names = list(step.num_scheduled_tokens)
+        indices = {name: index for index, name in enumerate(names)}
+        return ModelRunnerOutput(names, indices, [[sampled[name]] if name in sampled else [] for name in names])
+
+    def slot(self, name, index):
+        return self.blocks[name][index // BLOCK], index % BLOCK
+
+
+def play(scheduler, arrivals, cancels=None):
+    """Like vLLM's core, with one step in flight under async scheduling. Returns each request's tokens."""
+    from vllm.v1.request import RequestStatus
+
+    worker, in_flight, answers = Worker(scheduler), deque(), {}
+    for now in range(5000):
+        for name, (time, prompts, count) in arrivals.items():
+            if time == now:
+                scheduler.add_request(make_request(name, prompts, count))
+                answers[name] = []
+            if (cancels or {}).get(name) == now:
+                scheduler.finish_requests(name, RequestStatus.FINISHED_ABORTED)
+        step = scheduler.schedule()
+        in_flight.append((step, worker.run(step, scheduler.requests)))
+        if len(in_flight) > scheduler.scheduler_config.async_scheduling:
+            for result in scheduler.update_from_output(*in_flight.popleft()).values():
+                for output in result.outputs:
+                    answers[output.request_id] += output.new_token_ids
+        if len(answers) == len(arrivals) and not scheduler.requests:
+            assert scheduler.get_kv_cache_usage() == 0 and not scheduler._pairs and not scheduler._tracked
+            return answers
+    raise AssertionError("The scheduler is stuck.")
+
+
+@pytest.mark.parametrize("asynchronous", [False, True], ids=["sync", "async"])
+@pytest.mark.parametrize("caching", [True, False], ids=["cached", "uncached"])
+def test_pairs_stay_in_step_through_chunks_cache_hits_preemption_and_cancels(config, asynchronous, caching):
+    for seed in range(60):
+        rng = random.Random(seed)
+        arrivals = {}
+        for number in range(rng.randint(1, 12)):
+            prompts = [[rng.randrange(3)] * rng.choice(LENGTHS) for _ in range(rng.choice([1, 2, 2]))]
+            arrivals[str(number)] = rng.randrange(30), prompts, rng.randint(1, 38)
+        cancels = {name: time + rng.randrange(20) for name, (time, *_) in arrivals.items() if rng.random() < 0.2}
+        scheduler = make_scheduler(
+            config, asynchronous, rng.choice([8, 9, 12, 40]), rng.choice([8, 32, 33, 512]), caching
+        )
+        for name, answer in play(scheduler, arrivals, cancels).items():
+            right = right_answer(*arrivals[name][1:])
+            assert answer == (right[: len(answer)] if name in cancels else right), (seed, name)
+
+
+@pytest.mark.parametrize("asynchronous", [False, True], ids=["sync", "async"])
+@pytest.mark.parametrize(
+    ("lengths", "room"), [((100, 90), 0), ((50, 60), 5), ((64, 64), 1), ((96, 1), 1), ((128, 1), 0)]
+)
+def test_a_pair_ends_where_the_cache_does_and_holds_up_nobody(config, asynchronous, lengths, room):
+    prompts = [[token] * length for token, length in enumerate(lengths)]
+    arrivals = {"mix": (0, prompts, 100), "plain": (1, [[5] * 100], 20)}
+    answers = play(make_scheduler(config, asynchronous, 4, 512), arrivals)
+    assert answers["plain"] == right_answer([[5] * 100], 20)
+    assert answers["mix"] == right_answer(prompts, len(answers["mix"]))
+    assert room - asynchronous <= len(answers["mix"]) <= room
