@@ -9,16 +9,19 @@ from pathlib import Path
 
 from engine import Settings, SpoutError
 
-from . import ceiling, grammars, limits, neighbours, report
+from . import ceiling, grammars, limits, neighbours, report, samplers
 from .compare import Runs, back_and_forth, measure, measure_paired
 from .dummy import write_dummy_model
+from .fast import write_fast_model
 from .peers import BUILT_IN, Peer, built_in_peer, outside_peer
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="./spout bench", description="Measure Spout beside its peers.")
-    parser.add_argument("--model", help="a Hub id or a folder (default: the device's default model)")
-    parser.add_argument("--dummy", action="store_true", help="use random weights in the default GPU model's shape")
+    models = parser.add_mutually_exclusive_group()
+    models.add_argument("--fast", action="store_true", help="use a model of one layer, which steps as fast as a GPU")
+    models.add_argument("--model", help="a Hub id or a folder (default: the device's default model)")
+    models.add_argument("--dummy", action="store_true", help="use random weights in the default GPU model's shape")
     parser.add_argument("--peers", nargs="*", choices=BUILT_IN, default=["cog", "http", "vllm-same", "vllm-default"])
     parser.add_argument("--awq", metavar="FOLDER", help="add the peer cog-awq, on this checkpoint of the same model")
     parser.add_argument(
@@ -36,6 +39,8 @@ def main() -> None:
     parser.add_argument("--ceiling", action="store_true", help="measure the front ends on a scripted token source")
     parser.add_argument("--limits", action="store_true", help="measure what large input costs")
     parser.add_argument("--neighbours", action="store_true", help="measure what a demanding caller costs another")
+    parser.add_argument("--samplers", action="store_true", help="measure what mixing and each sampler cost")
+    parser.add_argument("--streams", type=int, default=32, help="how many streams --samplers runs at once")
     parser.add_argument("--grammars", type=Path, metavar="FOLDER", help="compare grammar libraries on these schemas")
     parser.add_argument("--out", type=Path, default=Path("bench-results"))
     options = parser.parse_args()
@@ -54,7 +59,11 @@ def main() -> None:
         return
 
     with tempfile.TemporaryDirectory() as scratch:
-        settings = write_dummy_model(Path(scratch)) if options.dummy else Settings(model=options.model)
+        write_model = write_dummy_model if options.dummy else write_fast_model if options.fast else None
+        settings = write_model(Path(scratch)) if write_model else Settings(model=options.model)
+        if options.samplers:
+            asyncio.run(samplers.main(settings, options.tokens, options.streams, options.rounds))
+            return
         peers = [built_in_peer(name, settings) for name in options.peers]
         if options.awq:
             peers.append(built_in_peer("cog", Settings(model=options.awq), "cog-awq"))

@@ -22,7 +22,7 @@ STREAMS = tuple(_WAVES)
 _WORDS = "river stone market winter garden letter window harbour forest engine doctor music bridge island paper city"
 
 
-def _prompt(random_words: random.Random) -> str:
+def random_prompt(random_words: random.Random) -> str:
     """About 40 tokens that share no prefix with another prompt. Every peer gets the same ones."""
     return " ".join(random_words.choices(_WORDS.split(), k=30)) + ". Write a long story that uses these words:"
 
@@ -54,8 +54,6 @@ async def measure(peer: Peer, tokens: int, seed: int) -> dict[str, float]:
             memory.append(server.memory())
         if server.process:
             figures["peak memory GB"] = max(memory)
-        if peer.name == "cog":
-            figures |= await _features(server, words, tokens)
     return figures
 
 
@@ -74,13 +72,13 @@ async def measure_paired(peers: list[Peer], tokens: int, rounds: int) -> Runs:
 
 
 async def _warm_up(server: Running, words: random.Random) -> None:
-    await asyncio.gather(*(ask(server, _prompt(words), 4) for _ in range(8)))
+    await asyncio.gather(*(ask(server, random_prompt(words), 4) for _ in range(8)))
 
 
 async def _load(servers: list[Running], words: random.Random, streams: int, tokens: int) -> dict[str, dict[str, float]]:
     waves: dict[str, list[list[Timing]]] = {server.peer.name: [] for server in servers}
     for turn in range(_WAVES[streams]):
-        prompts = [_prompt(words) for _ in range(streams)]
+        prompts = [random_prompt(words) for _ in range(streams)]
         for server in back_and_forth(servers, turn):
             waves[server.peer.name].append(await asyncio.gather(*(ask(server, prompt, tokens) for prompt in prompts)))
     return {
@@ -92,7 +90,7 @@ async def _load(servers: list[Running], words: random.Random, streams: int, toke
 
 async def _start_up(server: Running, words: random.Random) -> dict[str, float]:
     ready = time.perf_counter()
-    first = await ask(server, _prompt(words), 2)
+    first = await ask(server, random_prompt(words), 2)
     if not server.process:
         return {}
     phases = {f"start: {name} s": float(time) for name, time in re.findall(r"[:,] (\w+) ([\d.]+) s\b", server.log)}
@@ -100,19 +98,3 @@ async def _start_up(server: Running, words: random.Random) -> dict[str, float]:
         "launch to ready s": ready - server.launched,
         "launch to first token s": first.sent + first.first_token - server.launched,
     } | (phases if server.peer.protocol != "openai" else {})
-
-
-async def _features(server: Running, words: random.Random, tokens: int) -> dict[str, float]:
-    """Each beside a plain request of the same moment."""
-    plain = await ask(server, _prompt(words), tokens)
-    mixed = await ask(server, _prompt(words), tokens, mix_prompt=_prompt(words))
-    step = (plain.ended - plain.chunks[0]) / (tokens - 1)
-    extra = [
-        (await ask(server, _prompt(words) + " ", 4, token_healing=True)).first_token
-        - (await ask(server, _prompt(words) + " ", 4)).first_token
-        for _ in range(5)
-    ]
-    return {
-        "mixing ÷ plain": rate([mixed], tokens) / rate([plain], tokens),
-        "healing's extra steps": median(extra) / step,
-    }
