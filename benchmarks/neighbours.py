@@ -63,10 +63,12 @@ async def _first_token(server: Running) -> float:
         return 1000 * (time.perf_counter() - sent)
 
 
-async def _beside(server: Running, send: Callable[[Running, str], Awaitable[None]], bodies: list[Json]) -> float:
-    """The small request follows 50 ms after the others."""
+async def _beside(
+    server: Running, send: Callable[[Running, str], Awaitable[None]], bodies: list[Json], delay: float = 0.05
+) -> float:
+    """The small request follows the others after `delay` seconds."""
     callers = [asyncio.ensure_future(send(server, json.dumps(body))) for body in bodies]
-    await asyncio.sleep(0.05)
+    await asyncio.sleep(delay)
     try:
         return await _first_token(server)
     finally:
@@ -101,7 +103,7 @@ async def _round(server: Running) -> dict[str, float]:
         "six schemas with minProperties": await _beside(server, _send, [_unseen(COUNTED_SCHEMA, 4) for _ in range(6)]),
         "six schemas past the time limit": await _beside(server, _send, [_unseen(COSTLY_SCHEMA, 4) for _ in range(6)]),
         "twelve bodies of 9,999 messages": await _beside(server, _send, [MANY_MESSAGES] * 12),
-        "320 half-sent bodies": await _beside(server, _half_send, [with_schema(SMALL_SCHEMA, 4)] * 320),
+        "320 half-sent bodies": await _beside(server, _half_send, [with_schema(SMALL_SCHEMA, 4)] * 320, delay=1),
         "n of 128, once a slot is free": await _after_a_slot_frees(server),
     }
     await asyncio.sleep(1)

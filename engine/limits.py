@@ -39,15 +39,19 @@ def parse_json(text: str | bytes, field: str) -> Any:
     """Parse a caller's JSON, blaming `field` if it isn't any."""
     if len(text) > MAX_JSON_VALUES:  # Millions of tiny values would take seconds, and far more memory, to build.
         data = text.encode(errors="replace") if isinstance(text, str) else text
-        frame = _JSON_STRING.sub(b"", data, count=2 * MAX_JSON_VALUES)
-        if frame.count(b",") > MAX_JSON_VALUES or frame.count(b"[") + frame.count(b"{") > MAX_JSON_VALUES:
+        # Taking the strings out keeps other threads waiting, so count with them first.
+        if _has_too_many_values(data) and _has_too_many_values(_JSON_STRING.sub(b"", data, count=2 * MAX_JSON_VALUES)):
             raise RequestError(field, f"is past the limit of {MAX_JSON_VALUES:,} values")
     try:
-        return json.loads(text)
+        return json.loads(text, object_hook=lambda value: value)  # Other threads can run at each call into Python.
     except RecursionError:
         raise RequestError(field, f"nests deeper than the limit of {MAX_JSON_DEPTH} levels") from None
     except ValueError as error:
         raise RequestError(field, f"is not valid JSON: {error}") from None
+
+
+def _has_too_many_values(data: bytes) -> bool:
+    return data.count(b",") > MAX_JSON_VALUES or data.count(b"[") + data.count(b"{") > MAX_JSON_VALUES
 
 
 def check_body_size(data: Sized, field: str) -> None:

@@ -223,6 +223,7 @@ class Request(BaseModel):
         """Roughly the work of preparing the prompt, in characters to tokenise."""
         texts = (self.prompt, self.system_prompt, self.mix_prompt, self.mix_system_prompt, self.prompt_token_ids)
         size = sum(len(text or "") for text in texts) + len(str(self.chat_template_kwargs or ""))
+        size += len(str(self.response_format or ""))
         size += len(self.answer_prefix or "") + sum(len(str(tool)) for tool in self.tools or [])
         for message in self.messages or []:
             size += _MESSAGE_COST + len(message.content)

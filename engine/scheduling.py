@@ -1,6 +1,7 @@
 """How callers share the engine: its slots, and the threads that prepare their requests."""
 
 import asyncio
+import os
 import sys
 from collections import Counter, deque
 from collections.abc import AsyncIterator, Callable
@@ -11,7 +12,7 @@ from typing import TypeVar
 T = TypeVar("T")
 
 # In characters to tokenise, each of which takes about 150 bytes of memory meanwhile.
-_LARGE_INPUT = 256 * 2**10
+_LANES = (256 * 2**10, 16 * 2**10)
 _QUICK_SWITCH_SECONDS = 0.0002
 
 
@@ -59,19 +60,26 @@ class FairQueue:
 
 
 class InputThreads:
-    """Runs work on callers' input off the event loop. Large inputs take turns, and small ones pass them."""
+    """Runs work on callers' input off the event loop. Inputs of a like size take turns, and smaller ones pass them."""
 
     def __init__(self) -> None:
-        self._large = ThreadPoolExecutor(1, "spout-large-input")
+        self._lanes = {size: ThreadPoolExecutor(1, "spout-large-input", _lower_priority) for size in _LANES}
 
     async def run(self, work: Callable[[], T], characters: int) -> T:
         loop = asyncio.get_running_loop()
-        if characters > _LARGE_INPUT:
-            return await loop.run_in_executor(self._large, _yielding_often, work)
+        for size, lane in self._lanes.items():
+            if characters > size:
+                return await loop.run_in_executor(lane, _yielding_often, work)
         return await loop.run_in_executor(None, work)
 
     def close(self) -> None:
-        self._large.shutdown(cancel_futures=True)
+        for lane in self._lanes.values():
+            lane.shutdown(cancel_futures=True)
+
+
+def _lower_priority() -> None:
+    """On Linux this holds for the calling thread alone. Where cores are few, the model's steps then come first."""
+    os.nice(10)
 
 
 def _yielding_often(work: Callable[[], T]) -> T:
@@ -81,5 +89,5 @@ def _yielding_often(work: Callable[[], T]) -> T:
     try:
         return work()
     finally:
-        if usual > _QUICK_SWITCH_SECONDS:  # Otherwise another engine has shortened it, and will put it back.
+        if usual > _QUICK_SWITCH_SECONDS:  # Otherwise another thread has shortened it, and will put it back.
             sys.setswitchinterval(usual)

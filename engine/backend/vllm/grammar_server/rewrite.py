@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from itertools import combinations
+from itertools import accumulate, combinations
 from typing import Any
 
 Schema = dict[str, Any]
@@ -104,7 +104,8 @@ def _spell_out_property_counts(schema: Schema) -> None:
     most = min(len(optional), schema.get("maxProperties", math.inf) - len(required))
     if (least, most) != (0, len(optional)):
         sizes = range(least, most + 1)
-        if "patternProperties" in schema or sum(math.comb(len(optional), size) for size in sizes) > _MOST_SUBSETS:
+        subsets = accumulate(math.comb(len(optional), size) for size in sizes)
+        if "patternProperties" in schema or any(count > _MOST_SUBSETS for count in subsets):
             return
         schema["anyOf"] = [
             {
