@@ -82,7 +82,7 @@ async def _after_a_slot_frees(server: Running) -> float:
     async with server.session.post("/v1/completions", json=_MANY_CHOICES) as response:
         await response.content.readline()
         sent, small = time.perf_counter(), asyncio.create_task(_first_token(server))
-        while b'"length"' not in await response.content.readline():
+        while b'"finish_reason": "length"' not in await response.content.readline():
             pass
         freed = time.perf_counter()
         return await small - 1000 * (freed - sent)

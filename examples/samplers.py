@@ -5,12 +5,12 @@ from typing import Any
 from engine import Engine, Request
 
 CASES: list[tuple[str, dict[str, Any]]] = [
-    ("How do you feel today?", {"banned_strings": ["as an AI", "I'm an AI", "I'm just"]}),
+    ("Begin a story about a cat.", {"banned_strings": ["once upon a time", "whiskers"]}),
     ("Go on: la la la la la la la la la la la la", {"dry_multiplier": 0.8}),
     ("Begin a story about a cat.", {"xtc_probability": 1}),
-    ("When did the Second World War end?", {"regex": r"\d{4}-\d\d-\d\d"}),
-    ("Is this review positive or negative? 'I loved it.'", {"choices": ["positive", "negative"]}),
-    ("What is the capital of France?", {"answer_prefix": "Ahoy! That be"}),
+    ("Is the sea salty?", {"regex": r"(Yes|No), because [a-z ]+\."}),
+    ("What is the capital of Norway?", {"choices": ["Paris", "Oslo", "Rome"]}),
+    ("What is the capital of France?", {"answer_prefix": "Arr, matey! It be"}),
 ]
 
 

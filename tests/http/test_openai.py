@@ -90,7 +90,9 @@ def test_usage_on_every_chunk_when_asked(server):
 
 
 def test_an_overflow_has_the_code_and_words_that_clients_know(client, model):
-    with pytest.raises(openai.BadRequestError, match="This model's maximum context length is") as refused:
+    with pytest.raises(
+        openai.BadRequestError, match="prompt is too long: this model's maximum context length is"
+    ) as refused:
         client.chat.completions.create(model=model, messages=[{"role": "user", "content": "word " * 40_000}])
     assert (refused.value.code, refused.value.param) == ("context_length_exceeded", "messages")
 

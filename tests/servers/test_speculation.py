@@ -6,6 +6,7 @@ import pytest
 
 from tests.support.models import CHAT, HEAL, MIX, RAW, ROOT, assert_greedy
 from tests.support.processes import Server, together
+from tests.support.runners import cog_on
 
 (ARGUMENTS,) = re.findall(r"SPOUT_ENGINE_ARGS='(.*speculative.*)'", (ROOT / "docs/performance.md").read_text())
 VERSE = "The keeper climbed the stairs, cleaned the great lens, and lit the lamp at dusk.\n"
@@ -41,3 +42,18 @@ def test_speculation_changes_no_greedy_text_and_samples_soundly():
             beside, own = together(answer, [COPY, COPY | sampler])
             assert own == answer(COPY | sampler) and "great lens" in beside and "great lens" not in own
         assert server.http.post("/generate/", json=COPY | {"min_p": 0.1}).json()["error"]["param"] == "min_p"
+
+
+@pytest.mark.slow
+@pytest.mark.small_model
+def test_the_samplers_beside_speculation_on_the_gpus_runner():
+    ngram = {"method": "ngram_gpu", "num_speculative_tokens": 2, "prompt_lookup_min": 2, "prompt_lookup_max": 3}
+    count = COPY | {"prompt": "one two three four five, one two three four five, one", "max_new_tokens": 5}
+    mix = {"mix_prompt": "red green blue, red green blue, red", "mix_alpha": 1}
+    extras = [{}, mix, {"dry_multiplier": 100}, {"answer_prefix": " tw", "token_healing": True}]
+    with cog_on("V2", {"speculative_config": ngram, "max_num_seqs": 8}, max_model_len=128) as cog:
+        plain, mixed, dry, healed = together(lambda extra: cog.predict_text(count | extra), extras)
+    assert_greedy(plain, count)
+    assert_greedy(mixed, count | {"prompt": mix["mix_prompt"]})
+    assert_greedy(" tw" + healed, count)
+    assert not dry.startswith(" two")

@@ -1,6 +1,7 @@
 """A worker extension that lets the V2 model runner sample under Triton's interpreter, scheduled as on a GPU."""
 
 from vllm.platforms.cpu import CpuPlatform
+from vllm.v1.engine.core import EngineCore
 from vllm.v1.sample.ops import topk_topp_sampler
 
 from engine.backend.vllm.cpu.worker import Extension
@@ -20,3 +21,16 @@ def _keep_async_scheduling(config):
 
 
 CpuPlatform.check_and_update_config = staticmethod(_keep_async_scheduling)
+
+
+_step_with_batch_queue = EngineCore.step_with_batch_queue
+
+
+def _announce_overlap(core):
+    if core.batch_queue and not vars(core).get("announced"):
+        core.announced = True
+        print("Steps overlap.", flush=True)
+    return _step_with_batch_queue(core)
+
+
+EngineCore.step_with_batch_queue = _announce_overlap

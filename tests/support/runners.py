@@ -38,3 +38,4 @@ def cog_on(runner, engine_args=None, **settings):
         with Server("cog", "--port", "0", variables=variables, verbose=True, **settings) as server:
             assert ("Using V2 Model Runner" in server.log) == (runner == "V2")
             yield server
+            assert ("Steps overlap." in server.log) == ("TRITON_INTERPRET" in variables)
