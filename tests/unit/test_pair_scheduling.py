@@ -1,14 +1,20 @@
 """vLLM's real schedulers under random load, with a scripted worker that checks the KV cache and the pairs."""
 
+import io
+import pickle
 import random
 from collections import deque
 from copy import deepcopy
+from importlib import import_module
+from types import SimpleNamespace
+from unittest.mock import patch
 from zlib import crc32
 
 import pytest
 
 from engine import Settings
 from engine.backend.vllm.environment import apply_environment
+from engine.backend.vllm.sampling.options import StepPlan
 from engine.backend.vllm.startup import configure
 from engine.settings import installed_device
 from tests.support.models import small_folder
@@ -93,7 +99,7 @@ class Worker:
             if computed[name] + count == len(self.tokens[name])
         }
         sampled = {name: next_token(row) for name, row in rows.items()}
-        for sample in step.spout_plan.samples if hasattr(step, "spout_plan") else ():
+        for sample in StepPlan.unpack(*getattr(step, "spout_plan", ())).samples:
             halves = sample.request_id, sample.partner_id
             sampled |= dict.fromkeys(halves, next_token(*(rows[half] for half in halves)))
         for name, token in sampled.items():
@@ -159,3 +165,25 @@ def test_a_pair_ends_where_the_cache_does_and_holds_up_nobody(config, asynchrono
     assert answers["plain"] == right_answer([[5] * 100], 20)
     assert answers["mix"] == right_answer(prompts, len(answers["mix"]))
     assert room - asynchronous <= len(answers["mix"]) <= room
+
+
+def test_a_worker_on_another_node_needs_no_spout(config):
+    import cloudpickle
+
+    from engine.backend.vllm.sampling import hooks
+
+    sent = []
+    hooks.install(SimpleNamespace(collective_rpc=lambda function: sent.append(cloudpickle.dumps(function))))
+    scheduler = make_scheduler(config, False, 8, 32)
+    scheduler.add_request(make_request("mix", [[1], [2]], 1))
+    plan = scheduler.schedule().spout_plan
+
+    class WithoutSpout(pickle.Unpickler):
+        def find_class(self, module, name):
+            assert not module.startswith("engine")
+            return super().find_class(module, name)
+
+    with patch("cloudpickle.cloudpickle.subimport", side_effect=import_module) as imports:
+        install, received = (WithoutSpout(io.BytesIO(data)).load() for data in (*sent, pickle.dumps(plan)))
+    assert not [call for call in imports.call_args_list if call.args[0].startswith("engine")]
+    assert install.__globals__["StepPlan"].unpack(*received).samples[0].options.second_prompt == [2]

@@ -23,6 +23,11 @@ from .logs import EngineLog
 from .sampling.options import extra_args
 
 _HEARTBEAT_SECONDS = 0.5
+# A core that Spout didn't start would ignore these.
+_NEED_OUR_SCHEDULER = (
+    *("mix_prompt", "mix_system_prompt", "token_healing"),
+    *("answer_prefix", "banned_strings", "dry_multiplier", "xtc_probability"),
+)
 
 
 class VllmBackend:
@@ -44,6 +49,11 @@ class VllmBackend:
         for field in ("min_p", "logit_bias"):
             if self.llm.vllm_config.speculative_config and getattr(request, field):
                 raise RequestError(field, "can't be combined with speculative decoding")
+        parallel = self.llm.vllm_config.parallel_config
+        if parallel.data_parallel_size_local < parallel.data_parallel_size or parallel.data_parallel_backend == "ray":
+            for field in _NEED_OUR_SCHEDULER:
+                if getattr(request, field):
+                    raise RequestError(field, "can't be served with data-parallel ranks on other nodes, or under Ray")
 
     async def compile_grammar(self, constraint: Constraint, answer_prefix: str) -> Grammar:
         return await self._grammars.compile(constraint, answer_prefix)

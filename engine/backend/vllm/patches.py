@@ -100,7 +100,7 @@ def _initialize_in_phases(core: Any, *arguments: Any) -> Any:
     core.model_executor.compile_or_warm_up_model = announce_and_capture
     announce("compile")
     config = _initialize_kv_caches(core, *arguments)
-    core.collective_rpc(hooks.install)
+    hooks.install(core)
     return config
 
 

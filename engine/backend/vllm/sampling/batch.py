@@ -6,8 +6,8 @@ from random import Random
 import torch
 from torch import Tensor
 
-from . import ops
 from .dry import Repeats
+from .ops import blend, exclude_top_choices, restrict, to_device, truncate
 from .options import Sample, SamplerOptions, StepPlan, unpack
 
 TopKTopP = Callable[[Tensor, Tensor | None, Tensor | None], Tensor]
@@ -23,7 +23,7 @@ class Layout:
         self._offsets = offsets
 
     def indices(self, request_ids: Iterable[str | None]) -> Tensor:
-        return ops.to_device([self.index[str(request_id)] for request_id in request_ids], self._device)
+        return to_device([self.index[str(request_id)] for request_id in request_ids], self._device)
 
     def rows(self, request_ids: Iterable[str | None]) -> Tensor:
         indices = self.indices(request_ids)
@@ -65,9 +65,7 @@ class BatchSampler:
         partners = layout.rows(sample.partner_id for sample in mixes)
         (alpha,) = self._columns([[self._options[sample.request_id].alpha] for sample in mixes])
         logits = logits.float()
-        return logits.index_copy_(
-            0, rows, ops.blend(logits.index_select(0, rows), logits.index_select(0, partners), alpha)
-        )
+        return logits.index_copy_(0, rows, blend(logits.index_select(0, rows), logits.index_select(0, partners), alpha))
 
     def process(self, logits: Tensor, layout: Layout) -> Tensor:
         """After vLLM's penalties, and before its temperature. `logits` are float32, and may be a part of the batch."""
@@ -110,7 +108,7 @@ class BatchSampler:
             else self._later_masks[sample.request_id]
             for sample in samples
         ]
-        return ops.restrict(logits, torch.stack(masks))
+        return restrict(logits, torch.stack(masks))
 
     def _dry(self, logits: Tensor, samples: list[Sample]) -> Tensor:
         request_ids = [sample.request_id for sample in samples]
@@ -129,12 +127,12 @@ class BatchSampler:
         temperature, top_k, top_p, min_p, threshold = self._columns(values)
         k = top_k.flatten().int() if any(row[1] < self._size for row in values) else None
         p = top_p.flatten() if any(row[2] < 1 for row in values) else None
-        probabilities = ops.truncate(logits, temperature, min_p, lambda scaled: self._top_k_top_p(scaled, k, p))
-        return ops.exclude_top_choices(logits, probabilities, threshold)
+        probabilities = truncate(logits, temperature, min_p, lambda scaled: self._top_k_top_p(scaled, k, p))
+        return exclude_top_choices(logits, probabilities, threshold)
 
     def _mask(self, bits: bytes) -> Tensor:
-        return ops.to_device(unpack(bits, self._size), self._device)
+        return to_device(unpack(bits, self._size), self._device)
 
     def _columns(self, rows: Sequence[Sequence[float]]) -> Tensor:
         """Each request's numbers, as one column tensor for each kind of number, in a single copy."""
-        return ops.to_device(list(zip(*rows, strict=True)), self._device, torch.float32).unsqueeze(-1)
+        return to_device(list(zip(*rows, strict=True)), self._device, torch.float32).unsqueeze(-1)

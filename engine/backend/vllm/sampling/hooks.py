@@ -4,26 +4,38 @@ A logits processor would not do: it runs after the penalties and log-probabiliti
 it can't give the sampled token to a second request. This can go once vLLM has hooks before and after its sampler.
 """
 
+import sys
 from typing import Any
 
+import cloudpickle
 from torch import Tensor
 from vllm.v1.sample.ops import topk_topp_sampler
 
 from .batch import BatchSampler, Layout
 from .options import SamplerOptions, StepPlan
 
-_NO_PLAN = StepPlan()
+
+def install(core: Any) -> None:
+    """Workers on other nodes may have only vLLM, so they are sent this package's code."""
+    package = sys.modules[str(__package__)]
+    cloudpickle.register_pickle_by_value(package)
+    try:
+        core.collective_rpc(_install_in_worker)
+    finally:
+        cloudpickle.unregister_pickle_by_value(package)
 
 
-def install(worker: Any) -> None:
-    """Runs inside each worker, once its KV cache is in place."""
+def _install_in_worker(worker: Any) -> None:
+    """Call once its KV cache is in place."""
     runner = worker.model_runner
     batch = BatchSampler(worker.model_config.get_vocab_size(), runner.device, topk_topp_sampler.apply_top_k_top_p)
     execute_model = runner.execute_model
 
     def execute_with_plan(scheduler_output: Any, *arguments: Any, **keywords: Any) -> Any:
         if runner.sampler is not None:  # In a pipeline, only the last stage samples.
-            batch.begin(getattr(scheduler_output, "spout_plan", _NO_PLAN), scheduler_output.finished_req_ids)
+            batch.begin(
+                StepPlan.unpack(*getattr(scheduler_output, "spout_plan", ())), scheduler_output.finished_req_ids
+            )
         return execute_model(scheduler_output, *arguments, **keywords)
 
     runner.execute_model = execute_with_plan

@@ -57,6 +57,21 @@ class StepPlan(NamedTuple):
     samples: Sequence[Sample] = ()
     dropped: Sequence[str] = ()  # Halves of mixes that sample without their partner. Their tokens are thrown away.
 
+    def pack(self) -> tuple[list[Any], Sequence[str]]:
+        """As built-in types, since a worker on another node may not be able to import Spout."""
+        samples = [(*sample[:3], sample.options and vars(sample.options), sample.history) for sample in self.samples]
+        return samples, self.dropped
+
+    @classmethod
+    def unpack(cls, samples: Sequence[Any] = (), dropped: Sequence[str] = ()) -> Self:
+        return cls(
+            [
+                Sample(request_id, position, partner_id, options and SamplerOptions(**options), history)
+                for request_id, position, partner_id, options, history in samples
+            ],
+            dropped,
+        )
+
 
 def extra_args(params: DecodeParams, top_k: int) -> Json | None:
     """For `SamplingParams`. A request that needs none of this has none, and costs the engine nothing."""

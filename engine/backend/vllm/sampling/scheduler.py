@@ -84,7 +84,7 @@ class SpoutScheduler(Scheduler):
                     self._move_to_front(pair.second)
         output = super().schedule(*arguments, **keywords)
         if self._tracked:
-            output.spout_plan = self._plan(output)
+            output.spout_plan = self._plan(output).pack()
         return output
 
     def update_from_output(self, *arguments: Any, **keywords: Any) -> Any:
