@@ -1,5 +1,6 @@
 """Banned strings: hold back the tokens that could begin one, and if it comes, go back and take another way."""
 
+import asyncio
 import codecs
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
@@ -13,6 +14,8 @@ from .vocabulary import Vocabulary
 
 # How often the answer may go back to one position. After that, only the token that completes a string is replaced.
 MAX_DETOURS = 4
+# The few tokens that complete a longer rest of a string are not worth a search. Each is ruled out once it has come.
+_LONGEST_REST = 16
 
 
 class _Text(NamedTuple):
@@ -62,7 +65,7 @@ class BannedStrings:
     async def decode(self, backend: Backend, params: DecodeParams) -> AsyncGenerator[Step, None]:
         """Like `Backend.tokens`, but it yields only tokens that can't be taken back."""
         written: list[int] = []
-        text, branch = self._start, self._branch(params, 0, self._start)
+        text, branch = self._start, await asyncio.to_thread(self._branch, params, 0, self._start)
         attempt = replace(params, later_tokens=None if self._clean.all() else self._clean)
         if params.first_tokens is not None or not branch.allowed.all():
             attempt = replace(attempt, first_tokens=branch.allowed.copy())
@@ -81,7 +84,7 @@ class BannedStrings:
                 if held:
                     yield _release(held, len(held), written)
                 return
-            count, branch = self._go_back(params, branch, held, text, len(written), match)
+            count, branch = await asyncio.to_thread(self._go_back, params, branch, held, text, len(written), match)
             if count:
                 text = held[count - 1].text
                 yield _release(held, count, written)
@@ -133,7 +136,12 @@ class BannedStrings:
 
     def _branch(self, params: DecodeParams, position: int, text: _Text) -> _Branch:
         tails = [] if text.partial else [text.tail[start:] for start in range(len(text.tail))]
-        rests = {string[len(tail) :] for tail in tails for string in self._folded if string.startswith(tail)} - {""}
+        rests = {
+            string[len(tail) :]
+            for tail in tails
+            for string in self._folded
+            if 0 < len(string) - len(tail) <= _LONGEST_REST and string.startswith(tail)
+        }
         allowed = self._clean & ~self._vocabulary.mask(*map(self._vocabulary.folded.starting_with, rests))
         if position == 0 and params.first_tokens is not None and self._healed is not None:
             allowed &= params.first_tokens

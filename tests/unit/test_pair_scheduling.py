@@ -187,3 +187,13 @@ def test_a_worker_on_another_node_needs_no_spout(config):
         install, received = (WithoutSpout(io.BytesIO(data)).load() for data in (*sent, pickle.dumps(plan)))
     assert not [call for call in imports.call_args_list if call.args[0].startswith("engine")]
     assert install.__globals__["StepPlan"].unpack(*received).samples[0].options.second_prompt == [2]
+
+
+@pytest.mark.parametrize("asynchronous", [False, True], ids=["sync", "async"])
+def test_pairs_that_outgrow_the_cache_together_all_end(config, asynchronous):
+    for seed in range(40):
+        rng = random.Random(seed)
+        prompts = [[token] * rng.choice([1, 20, 31, 60]) for token in range(2)]
+        arrivals = {str(number): (rng.randrange(9), rng.choices(prompts, k=2), 80) for number in range(4)}
+        for name, answer in play(make_scheduler(config, asynchronous, rng.randint(2, 7), 64), arrivals).items():
+            assert answer == right_answer(arrivals[name][1], len(answer)), (seed, name)

@@ -169,20 +169,20 @@ class SpoutScheduler(Scheduler):
                     sample = sample._replace(options=tracked.options, history=history)
                 if tracked.options.on_every_token or position == len(tracked.options.written):
                     sampling.append(sample)
-        for pair in list(self._broken):
-            self._restart(pair, output)
+        for pair in list(self._broken):  # vLLM preempts the youngest first, so the oldest ends up at the front.
+            self._restart(pair)
         self._broken.clear()
         self._end_if_stuck(output)
         return StepPlan(sampling, dropped)
 
-    def _restart(self, pair: Pair, output: Any) -> None:
+    def _restart(self, pair: Pair) -> None:
         for half in (pair.second, pair.first):
             if _is_running(half):
                 self.running.remove(half)
                 self._preempt_request(half, monotonic())
                 self.prev_step_scheduled_req_ids.discard(half.request_id)  # The worker is then sent its tokens again.
             self._move_to_front(half)
-        if not self.running and len(self._broken) == 1 and output.preempted_req_ids <= self._pairs.keys():
+        if not self.running and pair is next(reversed(self._broken)):  # All others had already made way for it.
             if pair.failed_at == pair.leader.num_output_tokens:
                 self._too_large.append(pair.leader.request_id)
             pair.failed_at = pair.leader.num_output_tokens
