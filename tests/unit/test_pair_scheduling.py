@@ -197,3 +197,9 @@ def test_pairs_that_outgrow_the_cache_together_all_end(config, asynchronous):
         arrivals = {str(number): (rng.randrange(9), rng.choices(prompts, k=2), 80) for number in range(4)}
         for name, answer in play(make_scheduler(config, asynchronous, rng.randint(2, 7), 64), arrivals).items():
             assert answer == right_answer(arrivals[name][1], len(answer)), (seed, name)
+
+
+def test_no_other_pair_passes_a_half_of_one_token(config):
+    arrivals = {"a": (5, [[1] * 32, [1]], 40), "b": (1, [[1], [1] * 90], 21)}
+    answers = play(make_scheduler(config, False, 6, 8, caching=False), arrivals)
+    assert answers == {name: right_answer(prompts, count) for name, (_, prompts, count) in arrivals.items()}

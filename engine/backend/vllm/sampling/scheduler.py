@@ -55,6 +55,7 @@ class SpoutScheduler(Scheduler):
         self._pairs: dict[str, Pair] = {}  # By the id of each half.
         self._broken: dict[Pair, None] = {}
         self._too_large: list[str] = []
+        self._closed_step = -1  # The step in which no more requests are admitted.
         self.dynamic_sd_lookup: list[int] | None
         if self.num_spec_tokens and self.dynamic_sd_lookup is None:
             # The same number of drafts, but vLLM then doesn't pad a new request's last token with empty ones.
@@ -101,12 +102,17 @@ class SpoutScheduler(Scheduler):
 
     def _handle_blocked_waiting_request(self, request: Any) -> bool:
         """Whether a waiting request may be admitted."""
+        if self._closed_step == self.current_step:
+            return False
         pair = self._pairs.get(request.request_id)
         if not self._grammar_is_ready(pair.leader if pair and request is pair.first else request):
             return False
         if not pair or request is pair.first:
             return True
-        return pair.sampling_step == self.current_step if request.num_tokens == 1 else _is_running(pair.first)
+        if pair.half_admitted and request.num_tokens == 1 and pair.sampling_step != self.current_step:
+            self._closed_step = self.current_step  # Whoever passed it could take the room that it is waiting for.
+            return False
+        return pair.half_admitted
 
     def _grammar_is_ready(self, request: Any) -> bool:
         """A grammar that has just been compiled is first taken through what the answer already has."""
