@@ -259,7 +259,7 @@ def test_schemathesis(server):
     def check(case):
         if isinstance(case.body, dict):
             case.body |= {"max_new_tokens": 2, "prompt": case.body.get("prompt") or "Hi"}
-        assert_sound(case.call(base_url=server.url, headers={"Authorization": f"Bearer {KEY}"}))
+        assert_sound(case.call(base_url=server.url, timeout=120, headers={"Authorization": f"Bearer {KEY}"}))
 
     check()
 
