@@ -69,7 +69,7 @@ class BannedStrings:
         attempt = replace(params, later_tokens=None if self._clean.all() else self._clean)
         if params.first_tokens is not None or not branch.allowed.all():
             attempt = replace(attempt, first_tokens=branch.allowed.copy())
-        while True:
+        while len(written) < params.max_tokens:
             held: list[_Held] = []
             match = None
             async with aclosing(backend.tokens(attempt)) as steps:
