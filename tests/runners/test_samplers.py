@@ -36,7 +36,7 @@ def test_going_back_from_a_banned_string_keeps_the_answers_penalties(cog):
             row[three] = -100
 
     penalties = {"presence_penalty": 2, "frequency_penalty": 2, "logit_bias": {str(two): bias}}
-    text = cog.predict_text(COUNT | penalties | {"banned_strings": ["O THREE"]})
+    text = cog.predict_text(COUNT | penalties | {"banned_strings": ["REE FO", "REE TW"]})
     assert text == greedy(COUNT, adjust) and text.startswith(" two") and not text.startswith(" two two")
 
 
