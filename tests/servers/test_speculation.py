@@ -36,11 +36,12 @@ def test_speculation_changes_no_greedy_text_and_samples_soundly():
         assert sampled == answer(SAMPLED) != copies[0]
         for sampler in (
             {"dry_multiplier": 0.8},
-            {"banned_strings": ["GREAT LENS"]},
+            {"banned_strings": ["THE CAT"]},
             {"mix_prompt": "Hi", "prompt": "Ho"},
         ):
             beside, own = together(answer, [COPY, COPY | sampler])
-            assert own == answer(COPY | sampler) and "great lens" in beside and "great lens" not in own
+            assert_greedy(beside, COPY)
+            assert own == answer(COPY | sampler) != beside
         assert server.http.post("/generate/", json=COPY | {"min_p": 0.1}).json()["error"]["param"] == "min_p"
 
 
