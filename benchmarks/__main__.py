@@ -8,12 +8,13 @@ import tempfile
 from pathlib import Path
 
 from engine import Settings, SpoutError
+from engine.settings import installed_device
 
 from . import ceiling, grammars, limits, neighbours, report, samplers
 from .compare import Runs, back_and_forth, measure, measure_paired
-from .dummy import write_dummy_model
+from .dummy import write_random_model
 from .fast import write_fast_model
-from .peers import BUILT_IN, Peer, built_in_peer, outside_peer
+from .peers import BUILT_IN, Peer, built_in_peer, outside_peer, with_own_caches
 
 
 def main() -> None:
@@ -35,6 +36,8 @@ def main() -> None:
     turns = parser.add_mutually_exclusive_group()
     turns.add_argument("--once", nargs="*", default=[], metavar="NAME", help="slow peers, for the first round only")
     turns.add_argument("--paired", action="store_true", help="keep all peers up, and alternate wave by wave")
+    parser.add_argument("--cold", action="store_true", help="begin with empty compiler caches, one for each peer")
+    parser.add_argument("--waves", type=int, default=1, help="waves of requests a round, at 8 and 32 streams")
     parser.add_argument("--tokens", type=int, default=64, help="output tokens a request")
     parser.add_argument("--ceiling", action="store_true", help="measure the front ends on a scripted token source")
     parser.add_argument("--limits", action="store_true", help="measure what large input costs")
@@ -59,20 +62,30 @@ def main() -> None:
         return
 
     with tempfile.TemporaryDirectory() as scratch:
-        write_model = write_dummy_model if options.dummy else write_fast_model if options.fast else None
+        write_model = write_random_model if options.dummy else write_fast_model if options.fast else None
         settings = write_model(Path(scratch)) if write_model else Settings(model=options.model)
         if options.samplers:
             asyncio.run(samplers.main(settings, options.tokens, options.streams, options.rounds))
             return
-        peers = [built_in_peer(name, settings) for name in options.peers]
-        if options.awq:
-            peers.append(built_in_peer("cog", Settings(model=options.awq), "cog-awq"))
-        peers += [outside_peer(text) for text in options.peer]
+        peers = _peers(settings, options)
+        if options.cold:
+            peers = [with_own_caches(peer, Path(scratch, "caches", peer.name)) for peer in peers]
         if options.paired:
-            runs = asyncio.run(measure_paired(peers, options.tokens, options.rounds))
+            runs = asyncio.run(measure_paired(peers, options.tokens, options.rounds, options.waves))
         else:
             runs = _one_at_a_time(peers, options)
-    print(report.write(runs, settings.model_name, options.out))
+    name = "Random weights in Mistral-7B-AWQ's shape" if options.dummy else settings.model_name
+    print(report.write(runs, name, options.out))
+
+
+def _peers(settings: Settings, options: argparse.Namespace) -> list[Peer]:
+    if options.paired and installed_device() == "gpu":  # Each would take nearly all of the GPU's memory.
+        share = {"gpu_memory_utilization": round(0.85 / (len(options.peers) + bool(options.awq) or 1), 2)}
+        settings = Settings(**settings.model_dump() | {"engine_args": share | settings.engine_args})
+    peers = [built_in_peer(name, settings) for name in options.peers]
+    if options.awq:
+        peers.append(built_in_peer("cog", Settings(model=options.awq, engine_args=settings.engine_args), "cog-awq"))
+    return peers + [outside_peer(text) for text in options.peer]
 
 
 def _one_at_a_time(peers: list[Peer], options: argparse.Namespace) -> Runs:
@@ -82,7 +95,8 @@ def _one_at_a_time(peers: list[Peer], options: argparse.Namespace) -> Runs:
             if number and peer.name in options.once:
                 continue
             print(f"Round {number + 1}: {peer.name}", file=sys.stderr)
-            runs[peer.name].append(asyncio.run(measure(peer, options.tokens, number)))
+            cold = options.cold and not number
+            runs[peer.name].append(asyncio.run(measure(peer, options.tokens, number, options.waves, cold)))
             (options.out / "results.json").write_text(json.dumps({"runs": runs}))  # Survives a later failure.
     return runs
 

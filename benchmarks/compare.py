@@ -17,8 +17,8 @@ from .peers import Peer, Running, launch
 T = TypeVar("T")
 Runs = dict[str, list[dict[str, float]]]  # For each peer, the figures of each round.
 
-_WAVES = {1: 5, 8: 1, 32: 1}  # A lone request is short, and so at the mercy of a moment.
-STREAMS = tuple(_WAVES)
+STREAMS = (1, 8, 32)
+_LONE_WAVES = 5  # A lone request is short, and so at the mercy of a moment.
 _WORDS = "river stone market winter garden letter window harbour forest engine doctor music bridge island paper city"
 
 
@@ -42,22 +42,22 @@ def back_and_forth(items: list[T], turn: int) -> list[T]:
     return items[:: -1 if turn % 2 else 1]
 
 
-async def measure(peer: Peer, tokens: int, seed: int) -> dict[str, float]:
+async def measure(peer: Peer, tokens: int, seed: int, waves: int = 1, cold: bool = False) -> dict[str, float]:
     """One round for one peer: start it, load it, stop it."""
     words = random.Random(seed)
     async with launch(peer) as server:
-        figures = await _start_up(server, words)
+        figures = {f"cold {name}" if cold else name: value for name, value in (await _start_up(server, words)).items()}
         await _warm_up(server, words)
         memory = []
         for streams in STREAMS:
-            figures |= (await _load([server], words, streams, tokens))[peer.name]
+            figures |= (await _load([server], words, streams, tokens, waves))[peer.name]
             memory.append(server.memory())
         if server.process:
             figures["peak memory GB"] = max(memory)
     return figures
 
 
-async def measure_paired(peers: list[Peer], tokens: int, rounds: int) -> Runs:
+async def measure_paired(peers: list[Peer], tokens: int, rounds: int, waves: int = 1) -> Runs:
     """All peers stay up and take turns with each wave, so that even small differences show through a drift."""
     words = random.Random(0)
     runs: Runs = {peer.name: [{} for _ in range(rounds)] for peer in peers}
@@ -66,7 +66,7 @@ async def measure_paired(peers: list[Peer], tokens: int, rounds: int) -> Runs:
         for server in servers:
             await _warm_up(server, words)
         for number, streams in product(range(rounds), STREAMS):
-            for name, figures in (await _load(back_and_forth(servers, number), words, streams, tokens)).items():
+            for name, figures in (await _load(back_and_forth(servers, number), words, streams, tokens, waves)).items():
                 runs[name][number] |= figures
     return runs
 
@@ -75,9 +75,11 @@ async def _warm_up(server: Running, words: random.Random) -> None:
     await asyncio.gather(*(ask(server, random_prompt(words), 4) for _ in range(8)))
 
 
-async def _load(servers: list[Running], words: random.Random, streams: int, tokens: int) -> dict[str, dict[str, float]]:
+async def _load(
+    servers: list[Running], words: random.Random, streams: int, tokens: int, count: int
+) -> dict[str, dict[str, float]]:
     waves: dict[str, list[list[Timing]]] = {server.peer.name: [] for server in servers}
-    for turn in range(_WAVES[streams]):
+    for turn in range(max(count, _LONE_WAVES) if streams == 1 else count):
         prompts = [random_prompt(words) for _ in range(streams)]
         for server in back_and_forth(servers, turn):
             waves[server.peer.name].append(await asyncio.gather(*(ask(server, prompt, tokens) for prompt in prompts)))

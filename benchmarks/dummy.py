@@ -10,22 +10,30 @@ from safetensors.numpy import save_file
 
 from engine import Settings
 
+_LAYERS, _WIDTH, _INNER, _HEADS, _KV_HEADS, _VOCABULARY, _GROUP = 32, 4096, 14336, 32, 8, 32000, 128
 CONFIG = {
     "architectures": ["MistralForCausalLM"],
     "model_type": "mistral",
-    "hidden_size": 4096,
-    "intermediate_size": 14336,
-    "num_hidden_layers": 32,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
+    "hidden_size": _WIDTH,
+    "intermediate_size": _INNER,
+    "num_hidden_layers": _LAYERS,
+    "num_attention_heads": _HEADS,
+    "num_key_value_heads": _KV_HEADS,
     "max_position_embeddings": 32768,
-    "vocab_size": 32000,
+    "vocab_size": _VOCABULARY,
     "torch_dtype": "float16",
-    "quantization_config": {"quant_method": "awq", "bits": 4, "group_size": 128, "zero_point": True, "version": "gemm"},
+    "quantization_config": {
+        "quant_method": "awq",
+        "bits": 4,
+        "group_size": _GROUP,
+        "zero_point": True,
+        "version": "gemm",
+    },
 }
 
 
 def write_dummy_model(folder: Path) -> Settings:
+    """Without weights, which is enough for vLLM to work its configuration out."""
     from transformers import AutoTokenizer
 
     shutil.copyfile(str(files("mistral_common") / "data/tokenizer.model.v1"), folder / "tokenizer.model")
@@ -34,3 +42,26 @@ def write_dummy_model(folder: Path) -> Settings:
     (folder / "config.json").write_text(json.dumps(CONFIG))
     save_file({"unused.weight": np.zeros(1, np.float16)}, folder / "model.safetensors")
     return Settings(model=folder, engine_args={"load_format": "dummy"})
+
+
+def write_random_model(folder: Path) -> Settings:
+    """With 4 GB of weights. vLLM's own dummy weights leave packed integers unset, and skip the time of loading."""
+    write_dummy_model(folder)
+    random = np.random.default_rng(0)
+    keys = _WIDTH // _HEADS * _KV_HEADS
+    shapes = {f"self_attn.{name}_proj": (_WIDTH, keys if name in "kv" else _WIDTH) for name in "qkvo"}
+    shapes |= {"mlp.gate_proj": (_WIDTH, _INNER), "mlp.up_proj": (_WIDTH, _INNER), "mlp.down_proj": (_INNER, _WIDTH)}
+    ones = np.ones(_WIDTH, np.float16)
+    layer: dict[str, np.ndarray] = {"input_layernorm.weight": ones, "post_attention_layernorm.weight": ones}
+    for name, (inputs, outputs) in shapes.items():
+        # The scales are small, and of both signs, so that no activation grows past float16.
+        scales = random.normal(0, 0.05 / inputs**0.5, (inputs // _GROUP, outputs))
+        layer[f"{name}.qweight"] = random.integers(-(2**31), 2**31, (inputs, outputs // 8), np.int32)
+        layer[f"{name}.qzeros"] = np.full((inputs // _GROUP, outputs // 8), 0x77777777, np.int32)
+        layer[f"{name}.scales"] = scales.astype(np.float16)
+    tensors = {f"model.layers.{number}.{name}": value for number in range(_LAYERS) for name, value in layer.items()}
+    embedding = random.standard_normal((_VOCABULARY, _WIDTH), np.float32)
+    tensors |= {"model.embed_tokens.weight": embedding.astype(np.float16), "model.norm.weight": ones}
+    tensors["lm_head.weight"] = (np.roll(embedding, 1, axis=1) / 20).astype(np.float16)
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    return Settings(model=folder)

@@ -11,7 +11,7 @@ import tempfile
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal
 
@@ -20,7 +20,7 @@ import psutil
 
 from engine import Settings, SpoutError
 from engine.backend.vllm.arguments import engine_arguments
-from engine.backend.vllm.environment import environment
+from engine.backend.vllm.environment import CACHES, environment
 from engine.backend.vllm.hardware import find_hardware
 from engine.limits import Json
 from engine.settings import installed_device
@@ -76,6 +76,12 @@ def built_in_peer(kind: str, settings: Settings, name: str = "") -> Peer:
         }
     server = [sys.executable, "-m", "vllm.entrypoints.openai.api_server", "--host", "127.0.0.1", "--port", "{port}"]
     return Peer(kind, "openai", server + _flags(arguments), variables)
+
+
+def with_own_caches(peer: Peer, folder: Path) -> Peer:
+    """So that no peer starts on what another has compiled."""
+    caches = CACHES | {"TORCHINDUCTOR_CACHE_DIR": "inductor"}
+    return replace(peer, variables=peer.variables | {name: str(folder / part) for name, part in caches.items()})
 
 
 def outside_peer(text: str) -> Peer:

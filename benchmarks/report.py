@@ -6,9 +6,15 @@ import platform
 from pathlib import Path
 from statistics import median
 
+from engine.limits import Json
+from engine.model import describe_hardware
+
 from .compare import STREAMS, Runs
 
-_COMPARED = ("tokens/s, 1 streams", "tokens/s, 32 streams", "launch to first token s", "peak memory GB")
+_COMPARED = (
+    *("tokens/s, 1 streams", "tokens/s, 32 streams", "first token median ms, 32 streams"),
+    *("cold launch to first token s", "launch to first token s", "peak memory GB"),
+)
 
 
 def _number(value: float) -> str:
@@ -49,7 +55,8 @@ def ratios(runs: Runs) -> Runs:
 def write(runs: Runs, model: str, folder: Path) -> str:
     for figures in runs.get("cog", []):
         figures["32 streams ÷ 1"] = figures["tokens/s, 32 streams"] / figures["tokens/s, 1 streams"]
-    about = {"model": model, "machine": platform.machine(), "cores": len(os.sched_getaffinity(0))}
+    about: Json = {"model": model, "machine": platform.machine(), "cores": len(os.sched_getaffinity(0))}
+    about["hardware"] = describe_hardware()
     (folder / "results.json").write_text(json.dumps(about | {"runs": runs, "ratios": ratios(runs)}, indent=1))
     text = "\n".join(f"{table(figures)}\n" for figures in (runs, ratios(runs)) if figures)
     (folder / "results.md").write_text(text)

@@ -14,7 +14,7 @@ from .cgroup import usable_cores
 
 PARALLEL_SIZES = ("tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size")
 # Each compiler that a start can run has a cache of its own.
-_CACHES = {
+CACHES = {
     "VLLM_CACHE_ROOT": "vllm",
     "TRITON_CACHE_DIR": "triton",
     "FLASHINFER_WORKSPACE_BASE": "flashinfer",
@@ -37,7 +37,7 @@ def environment(settings: Settings, device: Device) -> dict[str, str]:
         variables["VLLM_HOST_IP"] = "127.0.0.1"
     # Beside the weights, so that one volume or one folder of an image holds all that a second start needs.
     if _writable(caches := settings.hub_cache / "spout"):
-        variables |= {name: str(caches / folder) for name, folder in _CACHES.items()}
+        variables |= {name: str(caches / folder) for name, folder in CACHES.items()}
     if device == "gpu":
         # It is compiled with nvcc at the first start, and never serves a request with a seed, which all of ours have.
         variables["VLLM_USE_FLASHINFER_SAMPLER"] = "0"
