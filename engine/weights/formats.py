@@ -14,6 +14,7 @@ from ..settings import Device, Settings
 
 _LEGACY_CONFIGS = ("quantize_config.json", "quant_config.json")
 _PLUGINS = {"bitsandbytes": ("vllm-bnb-plugin", "bnb"), "gguf": ("vllm-gguf-plugin", "gguf")}
+_EXPERT_COUNTS = ("num_local_experts", "num_experts", "n_routed_experts")
 _SHARD = re.compile(r"(.+)-(?!00000)\d{5}-of-(\d{5})(\.\w+)")
 INDEXES = {".safetensors": "model.safetensors.index.json", ".bin": "pytorch_model.bin.index.json"}
 
@@ -137,6 +138,22 @@ def read_quantization(folder: Path) -> tuple[Json, bool]:
     return {}, False
 
 
+def act_order_schemes(quantization: Json) -> list[Json]:
+    """The schemes of a compressed-tensors checkpoint whose layers have a g_idx. Other orders leave no trace."""
+    schemes = quantization.get("config_groups", {}).values()
+    orders = ((scheme, (scheme.get("weights") or {}).get("actorder")) for scheme in schemes)
+    return [scheme for scheme, order in orders if str(order).lower() in ("group", "dynamic", "true")]
+
+
+def has_act_order(quantization: Json) -> bool:
+    """Whether the inputs that share a scale can be scattered. With one group for all inputs, they can't."""
+    if "config_groups" in quantization:
+        return bool(act_order_schemes(quantization))
+    # GPTQModel's `dynamic` overrides the settings for the layers that match a pattern.
+    layers = [quantization, *(quantization | (rule or {}) for rule in (quantization.get("dynamic") or {}).values())]
+    return any(layer.get("desc_act") and layer.get("group_size", -1) != -1 for layer in layers)
+
+
 def check_runnable(folder: Path, settings: Settings, device: Device | None) -> None:
     """Refuse what would fail later, from the small files alone. Without a device, only what none can run."""
     source = settings.model_name
@@ -146,19 +163,30 @@ def check_runnable(folder: Path, settings: Settings, device: Device | None) -> N
         require_plugin(kind, source)
     if settings.quantization == "8bit" and kind not in ("plain", "exl2"):
         raise SetupError(f"{source} is already quantised ({kind}), so unset SPOUT_QUANTIZATION=8bit.")
-    if problem := _problem(kind, quantization, device):
+    problem = _problem(kind, quantization, device)
+    if not problem and kind in ("gptq", "compressed-tensors") and has_act_order(quantization):
+        problem = _act_order_problem(quantization, read_json(folder / "config.json"))
+    if problem:
         raise SetupError(f"{source} can't run: {problem}. Choose another revision or checkpoint.")
+
+
+def _act_order_problem(quantization: Json, config: Json) -> str | None:
+    if any(config.get("text_config", config).get(name) for name in _EXPERT_COUNTS):
+        return "a mixture of experts can't have act-order, as vLLM's kernels give all experts their inputs in one order"
+    for scheme in act_order_schemes(quantization):
+        weights = scheme["weights"]
+        integers = weights.get("num_bits") in (4, 8) and weights.get("type", "int") == "int"
+        if not integers or scheme.get("input_activations") or quantization.get("transform_config"):
+            return "act-order needs 4- or 8-bit integer weights, without quantised activations or transforms"
+    return None
 
 
 def _problem(kind: str, quantization: Json, device: Device | None) -> str | None:
     bits = quantization.get("bits")
     if kind == "awq" and (bits != 4 or str(quantization.get("version", "gemm")).lower() != "gemm"):
         return "vLLM reads AWQ only at 4 bits in the GEMM layout"
-    if kind == "gptq":
-        if quantization.get("desc_act") and quantization.get("group_size", -1) != -1:
-            return "vLLM doesn't read GPTQ with act-order (desc_act) and groups"
-        if not quantization.get("sym", True) or bits not in (4, 8):
-            return "vLLM reads GPTQ only when it is symmetric, at 4 or 8 bits"
+    if kind == "gptq" and (not quantization.get("sym", True) or bits not in (4, 8)):
+        return "vLLM reads GPTQ only when it is symmetric, at 4 or 8 bits"
     if device != "cpu" or kind in ("plain", "exl2", "awq"):
         return None
     if kind == "compressed-tensors":

@@ -1,8 +1,10 @@
-"""Quantised checkpoints made from the small model. Each writer returns a model with the same weights, dequantised."""
+"""Checkpoints with the small model's tokenizer. Each writer returns a model with the same weights, dequantised."""
 
 import json
+import re
 import runpy
 import shutil
+from copy import deepcopy
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -11,9 +13,16 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
+from engine.settings import installed_device
+
 from .models import load_small, small_folder
 
 GROUP = 64
+# Marlin and Machete take these widths, also when they are split in two.
+TINY = {
+    **{"hidden_size": 512, "intermediate_size": 1024, "num_hidden_layers": 2},
+    **{"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 128},
+}
 
 
 def library_file(package, path):
@@ -27,12 +36,33 @@ def linear_layers(model):
     return {name: layer for name, layer in model.named_modules() if name.endswith("_proj")}
 
 
+def load_tiny():
+    """A random Llama. Its inputs differ in weight, so that an input under another group's scale is far off."""
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    torch.manual_seed(0)
+    config = AutoConfig.from_pretrained(small_folder(), **TINY)
+    model = AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval().requires_grad_(False)
+    model.get_input_embeddings().weight.normal_(std=0.1)
+    for layer in linear_layers(model).values():
+        layer.weight.normal_(std=layer.in_features**-0.5).mul_(0.2 + torch.rand(layer.in_features))
+    for weight in model.parameters():
+        weight.copy_(weight.half())  # As it will be saved.
+    return model
+
+
+def load_base():
+    """The small model's widths don't suit a GPU's kernels."""
+    return load_small() if installed_device() == "cpu" else load_tiny()
+
+
 def save(folder, model, packed, config, shards=1):
     """`packed` replaces the weights of the layers that it names."""
     folder.mkdir(exist_ok=True)
     for path in small_folder().iterdir():
         if path.suffix in (".json", ".txt"):
             shutil.copyfile(path, folder / path.name)
+    config = {name: getattr(model.config, name) for name in TINY} | config
     (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | config))
     plain = {name: value.half() for name, value in model.named_parameters() if name[: -len(".weight")] not in packed}
     tensors = plain | {f"{layer}.{key}": value.contiguous() for layer in packed for key, value in packed[layer].items()}
@@ -43,60 +73,85 @@ def save(folder, model, packed, config, shards=1):
 
 
 def _pack_columns(values, order):
-    shifted = values.reshape(len(values), -1, 8)[:, :, order].int() << torch.arange(0, 32, 4, dtype=torch.int32)
-    return shifted.sum(-1, dtype=torch.int32)
+    """`order` has the column that goes in each place of a word, from the lowest."""
+    shifts = torch.arange(0, 32, 32 // len(order), dtype=torch.int32)
+    return (values.reshape(len(values), -1, len(order))[:, :, list(order)].int() << shifts).sum(-1, dtype=torch.int32)
 
 
-def write_awq(folder):
-    """AutoAWQ's GEMM layout. Its own reader dequantises it."""
-    dequantise = library_file("awq", "utils/packing_utils.py")["dequantize_gemm"]
-    model, packed, order = load_small(), {}, [0, 2, 4, 6, 1, 3, 5, 7]
+def write_awq(folder, model=None):
+    """AutoAWQ's GEMM layout."""
+    model, packed, order = model or load_base(), {}, [0, 2, 4, 6, 1, 3, 5, 7]
     for name, layer in linear_layers(model).items():
         groups = layer.weight.T.reshape(-1, GROUP, layer.out_features)
         low, high = groups.amin(1), groups.amax(1)
         scales = ((high - low) / 15).clamp(min=1e-5).half()
         zeros = (-low / scales).round().clamp(0, 15)
-        values = ((groups / scales[:, None]).round() + zeros[:, None]).clamp(0, 15).flatten(0, 1)
-        parts = {"qweight": _pack_columns(values, order), "qzeros": _pack_columns(zeros, order), "scales": scales}
-        packed[name] = parts
-        layer.weight.copy_(dequantise(parts["qweight"], parts["qzeros"], scales.float(), 4, GROUP).T)
+        values = ((groups / scales[:, None]).round() + zeros[:, None]).clamp(0, 15)
+        packed[name] = {
+            "qweight": _pack_columns(values.flatten(0, 1), order),
+            "qzeros": _pack_columns(zeros, order),
+            "scales": scales,
+        }
+        layer.weight.copy_(((values - zeros[:, None]) * scales[:, None]).flatten(0, 1).T)
     settings = {"quant_method": "awq", "bits": 4, "group_size": GROUP, "zero_point": True, "version": "gemm"}
     save(folder, model, packed, {"quantization_config": settings, "torch_dtype": "float16"})
     return model
 
 
-def write_gptq(folder):
-    """Packed by AutoGPTQ, as it saved them before config.json had a place for their settings."""
-    quant_linear = library_file("auto_gptq", "nn_modules/qlinear/qlinear_cuda_old.py")["QuantLinear"]
-    model, packed = load_small(), {}
-    for name, layer in linear_layers(model).items():
-        groups = layer.weight.reshape(layer.out_features, -1, GROUP)
-        scales = (groups.abs().amax(2) / 7.5).clamp(min=1e-5).half().float()
-        layer.weight.copy_(((groups / scales[..., None]).round().clamp(-8, 7) * scales[..., None]).flatten(1))
-        writer = quant_linear(4, GROUP, layer.in_features, layer.out_features, bias=True)
-        writer.pack(layer, scales, torch.full_like(scales, 8), None)
-        packed[name] = writer.state_dict()
+def _g_idx(model, name, group):
+    """Each input's group under act-order. Layers with the same input get the same, as they do from GPTQ."""
+    first = model.get_submodule(re.sub("[kv]_proj", "q_proj", name).replace("up_proj", "gate_proj"))
+    return (first.weight.norm(dim=0).argsort().argsort() // group).int()
+
+
+def write_gptq(folder, model=None, act_order=False, group=GROUP, bits=4):
+    """As AutoGPTQ saved them before config.json had a place for their settings."""
+    model, packed, middle = model or load_base(), {}, 2 ** (bits - 1)
+    layers = linear_layers(model)
+    g_idxs = {
+        name: _g_idx(model, name, group) if act_order else torch.arange(layer.in_features).int() // group
+        for name, layer in layers.items()
+    }
+    for name, layer in layers.items():
+        weight, g_idx = layer.weight.T, g_idxs[name]
+        largest = weight[g_idx.argsort()].unflatten(0, (-1, group)).abs().amax(1)
+        scales = (largest / (middle - 0.5)).clamp(min=1e-5).half()
+        values = (weight / scales[g_idx]).round().clamp(-middle, middle - 1)
+        weight.copy_(values * scales[g_idx])
+        packed[name] = {
+            "qweight": _pack_columns(values.T + middle, range(32 // bits)).T,
+            "qzeros": _pack_columns(torch.full_like(scales, middle - 1), range(32 // bits)),  # GPTQ stores one less.
+            "scales": scales,
+            "g_idx": g_idx,
+            "bias": torch.zeros(layer.out_features).half(),
+        }
     save(folder, model, packed, {"torch_dtype": "float16"}, shards=2)
-    settings = {"bits": 4, "group_size": GROUP, "damp_percent": 0.01, "desc_act": False, "sym": True}
+    settings = {"bits": bits, "group_size": group, "damp_percent": 0.01, "desc_act": act_order, "sym": True}
     (folder / "quantize_config.json").write_text(json.dumps(settings))
     return model
 
 
-def write_compressed_tensors(folder):
+def write_compressed_tensors(folder, model=None, act_order=False):
     """Quantised, packed and dequantised by the compressed-tensors library."""
     from compressed_tensors.compressors import ModelCompressor
     from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config, fake_quantize
     from compressed_tensors.quantization.utils import calculate_qparams
 
     weights = {"num_bits": 4, "type": "int", "symmetric": False, "strategy": "group", "group_size": GROUP}
+    weights["actorder"] = "group" if act_order else None
     config = QuantizationConfig(config_groups={"all": {"targets": ["Linear"], "weights": weights}}, ignore=["lm_head"])
-    quantised, model = load_small(), load_small()
+    model = model or load_base()
+    quantised = deepcopy(model)
     apply_quantization_config(quantised, config)
     for name, layer in linear_layers(quantised).items():
-        groups, scheme = layer.weight.reshape(layer.out_features, -1, GROUP), layer.quantization_scheme.weights
+        ordered, g_idx = layer.weight, None
+        if act_order:
+            layer.weight_g_idx.data = g_idx = _g_idx(quantised, name, GROUP)
+            ordered = ordered[:, g_idx.argsort()]
+        groups, scheme = ordered.reshape(layer.out_features, -1, GROUP), layer.quantization_scheme.weights
         scale, zero = calculate_qparams(groups.amin(2), groups.amax(2), scheme)
         layer.weight_scale.data, layer.weight_zero_point.data = scale, zero
-        model.get_submodule(name).weight.copy_(fake_quantize(layer.weight, scale, zero, scheme))
+        model.get_submodule(name).weight.copy_(fake_quantize(layer.weight, scale, zero, scheme, g_idx=g_idx))
     compressor = ModelCompressor.from_pretrained_model(quantised, quantization_format="pack-quantized")
     compressor.compress_model(quantised)
     save(folder, model, {name: layer.state_dict() for name, layer in linear_layers(quantised).items()}, {})
@@ -147,13 +202,14 @@ def pack_exl2(weight, plan, random):
 
 def write_exl2(folder):
     """Every bit width, a row permutation, and a quantised head whose odd width needs padding."""
-    model, packed, random = load_small(), {}, np.random.default_rng(0)
+    model, packed, random = load_base(), {}, np.random.default_rng(0)
     model.resize_token_embeddings(49_155, mean_resizing=False)
     model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight.clone(), requires_grad=False)
     for name, layer in (linear_layers(model) | {"lm_head": model.lm_head}).items():
         low = [(5, 64), (4, 32)] if "layers.9." not in name else [(4, 32), (3, 32), (2, 32)]
         rest = layer.in_features - 224
-        plan = [(8, 128), *[(6, 32)] * (rest // 32), *low] if name != "lm_head" else [(8, 128)] * 4 + [(6, 64)]
+        head = [(8, 128)] * 4 + [(6, 64)] * (layer.in_features // 64 - 8)
+        plan = head if name == "lm_head" else [(8, 128), *[(6, 32)] * (rest // 32), *low]
         parts, plain = pack_exl2(layer.weight.numpy(), plan, random)
         packed[name] = {key: torch.from_numpy(value) for key, value in parts.items()}
         layer.weight.copy_(torch.from_numpy(plain))

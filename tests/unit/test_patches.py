@@ -45,6 +45,20 @@ FAULTS = [
     ("SpoutScheduler", "v1/core/sched/scheduler.py", "schedule", "self._reserve_prefill_lookahead(", "guidance"),
     ("sampling hooks, V1", "v1/sample/sampler.py", "forward", "self.apply_logits_processors(", "hook"),
     ("sampling hooks, V2", "v1/worker/gpu/model_runner.py", "sample", "self.sampler(logits, input_batch)", "hook"),
+    (
+        "ActOrderGPTQConfig",
+        "model_executor/layers/quantization/utils/gptq_utils.py",
+        "normalize_and_validate_gptq_desc_act",
+        "(desc_act=True) is no longer supported",
+        "g_idx",
+    ),
+    (
+        "ActOrderCompressedTensorsConfig",
+        "model_executor/layers/quantization/compressed_tensors/compressed_tensors.py",
+        "_quantization_scheme_map_from_config",
+        "(actorder={weight_quant.actorder!r}) is no longer supported",
+        "g_idx",
+    ),
     ("VllmBackend.close", "v1/engine/core_client.py", "BackgroundResources", "close_sockets(", "ctx.term("),
     (
         "cpu _warm_up",

@@ -6,9 +6,16 @@ from safetensors.numpy import save_file
 
 from engine import Settings, SetupError
 from engine.weights.fetch import prepare
+from engine.weights.formats import has_act_order
 
 GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 128, "sym": True, "desc_act": False}
 FP8 = {"quant_method": "compressed-tensors", "config_groups": {"all": {"weights": {"num_bits": 8, "type": "float"}}}}
+ACT_ORDER = GPTQ | {"desc_act": True}
+
+
+def compressed(actorder, **more):
+    weights = {"num_bits": 4, "type": "int", "group_size": 128, "actorder": actorder}
+    return {"quant_method": "compressed-tensors", "config_groups": {"all": {"weights": weights} | more}}
 
 
 def write(folder, files):
@@ -37,7 +44,7 @@ def quantised(settings):
         ({"model.safetensors": None, "m-00001-of-00002.safetensors": "weight"}, "lacks m-00002-of-00002"),
         ({"model.safetensors": "qweight"}, "quantize_config.json"),
         (quantised({"load_in_8bit": True}), r"vllm-bnb-plugin.*\[bnb\]"),
-        (quantised(GPTQ | {"desc_act": True}), "act-order"),
+        ({"config.json": {"quantization_config": ACT_ORDER, "num_local_experts": 8}}, "experts can't have act-order"),
         (quantised(GPTQ | {"sym": False}), "symmetric"),
         (quantised(GPTQ | {"bits": 8}), "needs a GPU"),
         (quantised({"quant_method": "awq", "bits": 4, "version": "GEMV"}), "GEMM"),
@@ -52,6 +59,29 @@ def test_refusals_name_the_folder_and_the_cause(tmp_path, files, message):
 
 def test_a_gpu_takes_what_a_cpu_refuses(tmp_path):
     assert prepare(write(tmp_path, quantised(FP8)), "gpu").format == "compressed-tensors"
+
+
+@pytest.mark.parametrize("device", ["cpu", "gpu"])
+@pytest.mark.parametrize(
+    ("settings", "expected"),
+    [
+        (GPTQ, False),
+        (ACT_ORDER, True),
+        (ACT_ORDER | {"group_size": -1}, False),
+        (ACT_ORDER | {"group_size": -1, "dynamic": {".*mlp.*": {"group_size": 32}}}, True),
+        (GPTQ | {"dynamic": {".*mlp.*": {"desc_act": True}, "-:.*attn.*": {}}}, True),
+        (compressed("group"), True),
+        (compressed("weight"), False),
+        (compressed(None), False),
+    ],
+)
+def test_act_order_is_recognised_and_accepted(tmp_path, device, settings, expected):
+    assert has_act_order(prepare(write(tmp_path, quantised(settings)), device).quantization) is expected
+
+
+def test_act_order_with_quantised_activations_is_refused_on_a_gpu_too(tmp_path):
+    with pytest.raises(SetupError, match="act-order needs .* without quantised activations"):
+        prepare(write(tmp_path, quantised(compressed("group", input_activations={"num_bits": 8}))), "gpu")
 
 
 def test_8bit_of_a_quantised_checkpoint_is_refused(tmp_path):

@@ -10,17 +10,13 @@ import pytest
 import torch
 
 from engine import Engine, Request
-from engine.settings import installed_device
 from tests.support import checkpoints, models
 from tests.support.processes import environment, spout, together, wait_for
 from tests.support.runners import RUNNERS, cog_on
 
-pytestmark = [
-    pytest.mark.small_model,
-    pytest.mark.skipif(installed_device() != "cpu", reason="the small model's widths don't suit GPU kernels"),
-]
-PROBE = {"worker_extension_cls": "tests.support.probe.Probe"}
-QUESTION = {"prompt": "What is the capital of France?", "temperature": 0, "max_new_tokens": 12}
+from .agreement import ON_CPU, QUESTION, assert_agrees, cpu_only, gpu_only, largest_error, linear_kernels, start
+
+pytestmark = pytest.mark.small_model
 TEXT = (
     "The lighthouse stood at the end of a long stone pier. Every evening the keeper climbed its stairs, cleaned the "
     "great lens, and lit the lamp. Ships that passed in the night knew the harbour by its two short flashes. In "
@@ -30,22 +26,8 @@ TEXT = (
 )
 
 
-def start(folder, **settings):
-    return Engine(model=folder, dtype="float32", engine_args=PROBE, **settings)
-
-
 def bytes_per_weight(engine):
     return engine.submit(engine.model.backend.llm.collective_rpc("bytes_per_weight")).result()[0]
-
-
-def assert_agrees(engine, reference):
-    """Over each position's 20 likeliest tokens, after a prompt and at every step of an answer."""
-    prompt = models.prompt_ids(QUESTION)
-    ids = prompt + models.smol_tokenizer().encode("The capital of France is Paris, which lies on the Seine.")
-    rows = reference(torch.tensor([ids])).logits[0].log_softmax(-1).detach()
-    assert (
-        max(models.logprob_error(engine, ids[:end], rows[end - 1]) for end in range(len(prompt), len(ids) + 1)) < 0.002
-    )
 
 
 @pytest.mark.parametrize("kind", ["awq", "gptq", "compressed_tensors"])
@@ -53,9 +35,13 @@ def test_four_bit(kind, tmp_path):
     reference = getattr(checkpoints, f"write_{kind}")(tmp_path)
     with start(tmp_path) as engine:
         assert_agrees(engine, reference)
-        assert bytes_per_weight(engine) < 0.6
+        if ON_CPU:
+            assert bytes_per_weight(engine) < 0.6
+        else:
+            assert linear_kernels(engine) in (["MacheteLinearKernel"], ["MarlinLinearKernel"])
 
 
+@cpu_only("needs sensible text")
 @pytest.mark.parametrize("runner", RUNNERS)
 def test_awq_streams_through_cog_with_the_network_off(runner, tmp_path):
     checkpoints.write_awq(tmp_path)
@@ -65,6 +51,7 @@ def test_awq_streams_through_cog_with_the_network_off(runner, tmp_path):
 
 
 @pytest.mark.slow
+@cpu_only("a GPU always compiles")
 def test_four_bit_when_compiled(tmp_path):
     reference = checkpoints.write_awq(tmp_path)
     with Engine(model=tmp_path, dtype="float32", engine_args={"enforce_eager": False}) as engine:
@@ -83,6 +70,7 @@ def perplexity(engine, ids):
     return np.exp(-np.mean([position[token].logprob for position, token in zip(positions[1:], ids[1:], strict=True)]))
 
 
+@cpu_only("a GPU has FP8")
 def test_8bit():
     ids = models.smol_tokenizer().encode(TEXT)
     original = models.reference_model()(torch.tensor([ids]), labels=torch.tensor([ids])).loss.exp().item()
@@ -93,10 +81,28 @@ def test_8bit():
     assert 1 <= size < 1.02
 
 
+@gpu_only("a CPU has int8")
+def test_8bit_on_a_gpu(tmp_path):
+    """FP8 keeps three bits of each weight and activation. Simulated in torch, that makes an error of 0.6."""
+    reference = checkpoints.load_tiny()
+    checkpoints.save(tmp_path, reference, {}, {})
+    with start(tmp_path, quantization="8bit") as engine:
+        assert all(name.startswith("Fp8") for name in linear_kernels(engine))
+        assert largest_error(engine, reference) < 1.5
+
+
+@gpu_only("the next test covers a CPU")
+def test_exl2_on_a_gpu(tmp_path):
+    reference = checkpoints.write_exl2(tmp_path / "exl2")
+    with start(tmp_path / "exl2", cache_dir=tmp_path / "cache") as engine:
+        assert_agrees(engine, reference)
+
+
 def digests(folder):
     return {path.name: hashlib.sha256(path.read_bytes()).digest() for path in folder.iterdir()}
 
 
+@cpu_only("the tiny model converts before it can be killed")
 def test_exl2_converts_once_whatever_happens(tmp_path):
     source, cache = tmp_path / "exl2", tmp_path / "cache"
     reference = checkpoints.write_exl2(source)
@@ -122,6 +128,7 @@ def test_exl2_converts_once_whatever_happens(tmp_path):
 
 
 @pytest.mark.slow
+@cpu_only("needs sensible text")
 def test_exl2_with_8bit(tmp_path):
     checkpoints.write_exl2(tmp_path / "exl2")
     with start(tmp_path / "exl2", cache_dir=tmp_path / "cache", quantization="8bit") as engine:
@@ -142,8 +149,9 @@ def test_awq_with_settings_in_quant_config(tmp_path):
 
 @pytest.mark.slow
 def test_pickled_weights_when_allowed(tmp_path):
-    checkpoints.save(tmp_path, models.reference_model(), {}, {})
+    reference = checkpoints.load_base()
+    checkpoints.save(tmp_path, reference, {}, {})
     (tmp_path / "model.safetensors").unlink()
-    torch.save(models.reference_model().state_dict(), tmp_path / "pytorch_model.bin")
+    torch.save(reference.state_dict(), tmp_path / "pytorch_model.bin")
     with start(tmp_path, allow_pickle=True) as engine:
-        assert_agrees(engine, models.reference_model())
+        assert_agrees(engine, reference)

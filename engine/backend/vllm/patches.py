@@ -22,6 +22,7 @@ from vllm.v1.executor import multiproc_executor, uniproc_executor
 from vllm.v1.structured_output import StructuredOutputManager, backend_guidance
 
 from ...processes import die_with_parent
+from . import act_order  # noqa: F401 (It has to be registered before vLLM is configured.)
 from .logs import route_logs
 from .phases import announce
 from .sampling import hooks

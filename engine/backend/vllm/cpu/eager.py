@@ -40,6 +40,8 @@ def _linear(layer: Any) -> Forward | None:
     if not hasattr(layer, "packed") or layer.tp_size > 1 or layer.skip_bias_add or not layer.return_bias:
         return None
     multiply, bias = layer.multiply, layer.bias
+    if (order := getattr(layer, "input_order", None)) is not None:  # The layer has act-order.
+        return lambda input_: (multiply(input_.index_select(-1, order), bias), None)
     return lambda input_: (multiply(input_, bias), None)
 
 

@@ -66,7 +66,8 @@ class Int4Kernel(MPLinearKernel):
             zeros = torch.full_like(scales, 8)
         _attach(layer, PackedMatrix(4, words, scales, zeros))
         for name in filter(None, (self.w_q_name, self.w_s_name, self.w_zp_name)):
-            setattr(layer, name, None)
+            # Empty and not None, because LoRA asks a layer's weights for their device.
+            setattr(layer, name, torch.nn.Parameter(torch.empty(0), requires_grad=False))
 
     def apply_weights(self, layer: Any, x: torch.Tensor, bias: torch.Tensor | None = None) -> Any:
         return layer.multiply(x, bias)
