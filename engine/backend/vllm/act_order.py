@@ -28,8 +28,9 @@ def reorder_rows(words: torch.Tensor, order: torch.Tensor, bits: int) -> torch.T
     """The rows `order` of a matrix whose rows are packed into int32 words, lowest first. It is never unpacked whole."""
     per_word = 32 // bits
     result = words.new_zeros(len(order) // per_word, words.shape[1])
+    values = torch.empty_like(result)
     for place, rows in enumerate(order.view(-1, per_word).T):
-        values = words.index_select(0, rows // per_word)
+        torch.index_select(words, 0, rows // per_word, out=values)
         values >>= (rows % per_word * bits).int()[:, None]
         values &= 2**bits - 1
         values <<= place * bits
