@@ -8,7 +8,7 @@ from safetensors.torch import save_file
 
 from tests.support import checkpoints, models
 
-from .agreement import ON_CPU, QUESTION, TOLERANCE, assert_agrees, gpu_only, linear_kernels, start
+from .agreement import ON_CPU, QUESTION, TOLERANCE, assert_agrees, cpu_only, gpu_only, linear_kernels, start
 
 pytestmark = pytest.mark.small_model
 
@@ -26,6 +26,14 @@ def test_gptq(group, bits, tmp_path):
     with start(tmp_path) as engine:
         assert_agrees(engine, reference)
         assert group != 32 or linear_kernels(engine) == ["MarlinLinearKernel"]
+
+
+@pytest.mark.slow
+@cpu_only("a GPU always compiles")
+def test_gptq_when_compiled(tmp_path):
+    reference = checkpoints.write_gptq(tmp_path, checkpoints.load_tiny(), act_order=True)
+    with start(tmp_path, {"enforce_eager": False}) as engine:
+        assert_agrees(engine, reference)
 
 
 @pytest.mark.slow
