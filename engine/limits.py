@@ -27,11 +27,30 @@ MAX_PROMPT_LOGPROBS = 2**20
 # vLLM's GPU model runner has tables of 1,024 and 128 token ids. The model's own end tokens share the second.
 MAX_LISTED_TOKENS = 1024
 MAX_STOP_TOKENS = 120
+MAX_IMAGES = 16
+# For all the image files of a request together.
+MAX_IMAGE_BYTES = 24 * 2**20
+MAX_IMAGE_PIXELS = 80_000_000
+# Larger images are scaled down to this. A JPEG of 12 or 48 megapixels can then be decoded at a half or a quarter.
+MAX_IMAGE_SIDE = 2000
+MAX_IMAGE_SECONDS = 30
+MAX_REDIRECTS = 5
+# These four are for adapters that callers bring. The rank rises to that of the deployment's own adapters.
+DEFAULT_LORA_RANK = 64
+MAX_LORA_BYTES = 2 * 2**30
+MAX_LORA_CACHE_BYTES = 8 * 2**30
+MAX_LORA_SECONDS = 600
+# Base64 takes four characters for three bytes.
+_MAX_IMAGE_CHARACTERS = MAX_IMAGE_BYTES * 4 // 3
 # JSON's escapes triple the size of most scripts, so a body may be larger than its text.
-MAX_BODY_BYTES = 4 * MAX_TEXT_BYTES
+MAX_BODY_BYTES = 4 * MAX_TEXT_BYTES + _MAX_IMAGE_CHARACTERS
 
 Json = dict[str, Any]
 
+# Room for what comes before the data in data URLs.
+_IMAGE_PREFIX_CHARACTERS = 256 * MAX_IMAGES
+# A list of messages, a message, its content, and then a part.
+_PART_DEPTH = 4
 _JSON_STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"?')
 
 
@@ -59,16 +78,24 @@ def check_body_size(data: Sized, field: str) -> None:
         raise RequestError(field, f"is past the limit of {MAX_BODY_BYTES // 2**20} MiB")
 
 
+def check_image_bytes(count: int) -> None:
+    if count > MAX_IMAGE_BYTES:
+        raise RequestError("images", f"are past the limit of {MAX_IMAGE_BYTES // 2**20} MiB for a request's images")
+
+
 def check_size(fields: Mapping[str, Any]) -> None:
-    """Refuse input past the limits, in time that the limits bound."""
-    text_bytes = values = 0
+    """Refuse input past the limits, in time that the limits bound. Images don't count as text."""
+    text_bytes = image_characters = values = 0
     for field, value in fields.items():
         if field in ("messages", "history") and isinstance(value, list) and len(value) > MAX_MESSAGES:
             raise RequestError(field, f"has {len(value):,} items; the limit is {MAX_MESSAGES:,}")
-        pending = [(value, 1), (field, 1)]
+        pending = [(value, 1, field == "images"), (field, 1, False)]
         while pending:
-            item, depth = pending.pop()
-            if isinstance(item, str):
+            item, depth, is_image = pending.pop()
+            if is_image and isinstance(item, str) and item[:5].lower() == "data:":
+                image_characters += len(item)
+                check_image_bytes((image_characters - _IMAGE_PREFIX_CHARACTERS) * 3 // 4)
+            elif isinstance(item, str):
                 try:
                     text_bytes += len(item[: MAX_TEXT_BYTES + 1].encode())
                 except UnicodeEncodeError:
@@ -81,5 +108,9 @@ def check_size(fields: Mapping[str, Any]) -> None:
                     raise RequestError(field, f"nests deeper than the limit of {MAX_JSON_DEPTH} levels")
                 if values > MAX_JSON_VALUES:
                     raise RequestError(field, f"takes the request past the limit of {MAX_JSON_VALUES:,} values")
-                children = [*item, *item.values()] if isinstance(item, dict) else item
-                pending.extend((child, depth + 1) for child in children)
+                pending.extend((child, depth + 1, is_image) for child in item)
+                if isinstance(item, dict):
+                    is_part = field == "messages" and depth == _PART_DEPTH
+                    pending.extend(
+                        (child, depth + 1, is_image or (is_part and key == "image_url")) for key, child in item.items()
+                    )

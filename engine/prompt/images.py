@@ -1,0 +1,129 @@
+"""A caller's images -> upright RGB pictures of a bounded size."""
+
+import asyncio
+import binascii
+import hashlib
+import io
+import re
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from PIL import ExifTags, Image, ImageOps
+
+from ..errors import RequestError
+from ..limits import MAX_IMAGE_BYTES, MAX_IMAGE_PIXELS, MAX_IMAGE_SECONDS, MAX_IMAGE_SIDE, MAX_IMAGES, check_image_bytes
+from .image_urls import ImageError, download
+
+ImageSource = bytes | str | Path
+"""A file's bytes, a data URL or an http(s) URL, or a file. A string is never a path, as it can come from anyone."""
+
+# Pillow has dozens of readers, some of which start other programs. JPEG's also reads MPO.
+_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "AVIF", "BMP")
+_HEIC_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"mif1", b"msf1")
+_DATA_URL = re.compile(r"data:[^,]{0,200};base64,", re.IGNORECASE)
+_URL_SAFE = bytes.maketrans(b"-_", b"+/")
+_WEB_URL = re.compile(r"https?://", re.IGNORECASE)
+_TOO_MANY_PIXELS = f"is past the limit of {MAX_IMAGE_PIXELS // 10**6} megapixels"
+
+
+@dataclass(frozen=True)
+class PromptImage:
+    image: Image.Image
+    digest: str
+    """The SHA-256 of the file, by which caches tell images apart."""
+
+
+async def load_images(
+    sources: Sequence[ImageSource],
+    allowed_hosts: Sequence[str] = (),
+    run_in_thread: Callable[[Callable[[], Any], int], Awaitable[Any]] = lambda work, _: asyncio.to_thread(work),
+) -> list[PromptImage]:
+    """Read all of a request's images, and then decode them. `run_in_thread` is also told the size of each job."""
+    if len(sources) > MAX_IMAGES:
+        raise RequestError("images", f"has {len(sources):,} items; the limit is {MAX_IMAGES}")
+    files: list[bytes] = []
+    deadline = asyncio.get_running_loop().time() + MAX_IMAGE_SECONDS
+    for number, source in enumerate(sources, 1):
+        used = sum(map(len, files))
+        with _blaming(number):
+            if isinstance(source, str) and _WEB_URL.match(source):
+                files.append(await download(source, allowed_hosts, used, deadline))
+            else:
+                size = 0 if isinstance(source, Path) else len(source)
+                files.append(await run_in_thread(partial(_read, source), size))
+        check_image_bytes(used + len(files[-1]))
+    images = []
+    for number, data in enumerate(files, 1):
+        with _blaming(number):
+            # A small file can hold many pixels, so each counts as a large job.
+            images.append(await run_in_thread(partial(_decode, data), MAX_IMAGE_BYTES))
+    return images
+
+
+@contextmanager
+def _blaming(number: int) -> Iterator[None]:
+    try:
+        yield
+    except ImageError as error:
+        raise RequestError("images", f"image {number} {error}") from None
+
+
+def _read(source: ImageSource) -> bytes:
+    if isinstance(source, bytes):
+        return source
+    if isinstance(source, Path):
+        try:
+            with source.expanduser().open("rb") as file:
+                return file.read(MAX_IMAGE_BYTES + 1)
+        except OSError as error:
+            raise ImageError(f"can't be read from {source}: {error.strerror}") from None
+    if not (start := _DATA_URL.match(source)):
+        raise ImageError("should be a data URL (data:image/png;base64,...) or an http(s) URL")
+    try:
+        # Encoders wrap lines, use the URL-safe alphabet and drop the padding.
+        text = source[start.end() :].encode("ascii").translate(_URL_SAFE, b" \t\r\n").rstrip(b"=")
+        return binascii.a2b_base64(text + b"=" * (-len(text) % 4), strict_mode=True)
+    except ValueError:
+        raise ImageError("is a data URL whose data is not base64") from None
+
+
+def _decode(data: bytes) -> PromptImage:
+    try:
+        with Image.open(io.BytesIO(data), formats=_FORMATS) as image:  # This reads only the header.
+            if image.width * image.height > MAX_IMAGE_PIXELS:
+                raise ImageError(f"{_TOO_MANY_PIXELS}, at {image.width} x {image.height}")
+            return PromptImage(_upright_rgb(image), hashlib.sha256(data).hexdigest())
+    except ImageError:
+        raise
+    except (Image.DecompressionBombError, Image.DecompressionBombWarning):
+        raise ImageError(_TOO_MANY_PIXELS) from None
+    except Image.UnidentifiedImageError:
+        if data[4:8] == b"ftyp" and data[8:12] in _HEIC_BRANDS:
+            raise ImageError("is HEIC, which Spout can't read. Export it as JPEG") from None
+        raise ImageError("is not a JPEG, PNG, WebP, GIF, AVIF or BMP file") from None
+    except Exception as error:  # Each of Pillow's readers has its own types.
+        raise ImageError(f"is damaged or cut short ({error})") from None
+
+
+def _upright_rgb(image: Image.Image) -> Image.Image:
+    scale = min(1, MAX_IMAGE_SIDE / max(image.size))
+    size = max(1, round(image.width * scale)), max(1, round(image.height * scale))
+    image.draft(None, size)  # A JPEG can be decoded at a fraction of its size.
+    image.load()
+    orientation = 1
+    with suppress(Exception):  # Editors often leave broken EXIF data beside a sound picture.
+        orientation = int(image.getexif().get(ExifTags.Base.Orientation, 1))
+    if image.mode.startswith("I"):  # Pillow would clip 16-bit grey to 8 bits, and not scale it.
+        image = image.point(lambda value: value / 257 + 0.5).convert("L")
+        image.info.clear()
+    mode = "RGBA" if image.has_transparency_data else "RGB"
+    image = (image if image.mode == mode else image.convert(mode)).resize(size, reducing_gap=2)
+    # A new image has none of the file's metadata, by which vLLM could turn it again or mistake it for another.
+    picture = Image.new("RGB", size, "white")
+    picture.paste(image, mask=image if mode == "RGBA" else None)
+    picture.getexif()[ExifTags.Base.Orientation] = orientation
+    return ImageOps.exif_transpose(picture)
