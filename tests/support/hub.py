@@ -1,4 +1,4 @@
-"""A stand-in for the Hub that serves the small model, and can be made to stop halfway."""
+"""A stand-in for the Hub that can be made to stop halfway. An id that isn't in `repos` gets the small model."""
 
 import hashlib
 import json
@@ -15,7 +15,10 @@ UNNEEDED = {"pytorch_model.bin": b"pickle", "onnx/model.onnx": b"onnx", "modelin
 
 class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
-        path, files = urlsplit(self.path).path, self.server.files
+        path = urlsplit(self.path).path
+        repo = "/".join(path.removeprefix("/api/models").split("/")[1:3])
+        files = self.server.repos.get(repo, self.server.files)
+        self.server.paths.append(path)
         self.server.tokens.add(self.headers["Authorization"])
         for word, code in (("gated", "GatedRepo"), ("misspelt", "RepoNotFound"), ("no-such", "RevisionNotFound")):
             if word in path:
@@ -24,7 +27,8 @@ class Handler(BaseHTTPRequestHandler):
             listing = [{"type": "file", "path": name, "size": len(files[name]), "oid": etag(name)} for name in files]
             return self.reply(200, json.dumps(listing).encode())
         if path.startswith("/api/"):
-            info = {"id": "test/model", "sha": COMMIT, "siblings": [{"rfilename": name} for name in files]}
+            sizes = {name: self.server.listed_sizes.get(name, len(data)) for name, data in files.items()}
+            info = {"id": repo, "sha": COMMIT, "siblings": [{"rfilename": name, "size": sizes[name]} for name in files]}
             return self.reply(200, json.dumps(info).encode())
         name = path.split("/", 5)[5]
         self.server.asked.add(name)
@@ -42,7 +46,7 @@ class Handler(BaseHTTPRequestHandler):
             self.end_headers()
             if self.command == "GET":
                 self.wfile.write(data[: len(data) // 2])
-                if len(data) > 10**8:
+                if len(data) > self.server.pause_above:
                     self.server.halfway.set()
                     self.server.go_on.wait(60)
                 self.wfile.write(data[len(data) // 2 :])
@@ -55,11 +59,29 @@ def etag(name):
     return hashlib.sha1(name.encode()).hexdigest()
 
 
+def files_of(folder):
+    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def use_in_this_process(server, monkeypatch):
+    """huggingface_hub has read its variables by now, so its constants are changed too."""
+    endpoint = server.variables["HF_ENDPOINT"]
+    monkeypatch.setenv("HF_TOKEN", server.variables["HF_TOKEN"])
+    for name, value in {
+        "ENDPOINT": endpoint,
+        "HUGGINGFACE_CO_URL_TEMPLATE": endpoint + "/{repo_id}/resolve/{revision}/{filename}",
+        "HF_HUB_DISABLE_XET": True,
+        "HF_HUB_OFFLINE": False,
+    }.items():
+        monkeypatch.setattr(f"huggingface_hub.constants.{name}", value)
+
+
 @contextmanager
 def hub():
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.files = {path.name: path.read_bytes() for path in small_folder().iterdir() if path.is_file()} | UNNEEDED
+        server.files = files_of(small_folder()) | UNNEEDED
         server.asked, server.tokens = set(), set()
+        server.repos, server.listed_sizes, server.paths, server.pause_above = {}, {}, [], 10**8
         server.halfway, server.go_on = threading.Event(), threading.Event()
         server.variables = {
             "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",

@@ -1,0 +1,140 @@
+"""Whether an adapter fits its base, judged from the base's config and safetensors headers."""
+
+import math
+import re
+from pathlib import Path
+
+from safetensors import safe_open
+
+from ..errors import SetupError
+from .adapters import EMBEDDINGS, MERGE, Adapter, AdapterError, LoraModule, added_tokens
+from .formats import Checkpoint, read_json
+from .tensors import Tensor, read_header
+
+# The families in which vLLM puts a LoRA on the embeddings and the output head. Mistral and Qwen2 are not among them.
+EMBEDDING_LORA = ("LlamaForCausalLM", "Phi3ForCausalLM", "Qwen3ForCausalLM", "GraniteForCausalLM")
+
+_LANGUAGE_MODEL = re.compile(r"(.*\.)?(language_model|text_model|llm)\..*|model\.layers\..*|lm_head")
+# vLLM fuses experts in layouts that differ by family, folds kv_b_proj into its attention, and skips the others.
+_UNAPPLIED = re.compile(r"(.*\.)?(experts|mtp|kv_b_proj|mixer\.gate)(\..*)?")
+_HUB_ID = re.compile(r"\w[\w.-]*/([\w.-]+)")
+# Words in a name that tell who copied or quantised a model, and not which model it is.
+_COPY_WORDS = re.compile(
+    r"meta|hf|unsloth|awq|gptq|bnb|exl2|quanti[sz]ed|dynamic|(int|fp|bf|nvfp)\d+|\d+bits?|w\d+a\d+"
+)
+
+Shape = tuple[int, ...]
+
+
+class AdapterBase:
+    def __init__(self, name: str, checkpoint: Checkpoint, tokenizer: Path) -> None:
+        """`tokenizer` is the folder of the one tokenizer that serves the base and all its adapters."""
+        self.name = name
+        self._config = checkpoint.config
+        self._multimodal = bool(self._config.keys() & {"vision_config", "audio_config"})
+        self._shapes = _layer_shapes(checkpoint)
+        if checkpoint.format == "bitsandbytes" or not self._shapes:
+            raise SetupError(
+                f"Adapters can't be checked against {name}. Use a base in safetensors that isn't bitsandbytes. "
+                "If the model is an adapter, SPOUT_BASE_MODEL names its base."
+            )
+        if "lm_head" not in self._shapes and "model.embed_tokens" in self._shapes:  # A tied head isn't saved.
+            self._shapes["lm_head"] = self._shapes["model.embed_tokens"]
+        self._vocabulary_size = (self._config.get("text_config") or self._config).get("vocab_size", math.inf)
+        try:
+            self._tokens = added_tokens(tokenizer)
+            vocabulary = read_json(tokenizer / "tokenizer.json").get("model", {}).get("vocab")
+            self._ordinary_tokens = len(vocabulary) if vocabulary else self._vocabulary_size
+        except (ValueError, TypeError, LookupError) as error:
+            raise SetupError(f"The tokenizer in {tokenizer} can't be read: {error!r}") from None
+
+    def check(self, adapter: Adapter) -> None:
+        """Raise `AdapterError` unless vLLM would apply the whole adapter to this base."""
+        for name, module in adapter.modules.items():
+            if problem := self._problem(adapter, name, module):
+                raise AdapterError(adapter.name, problem)
+        for number, text in adapter.added_tokens.items():
+            # A tokenizer can list one of the ordinary tokens as an added one too.
+            if self._tokens.get(number, text if number < self._ordinary_tokens else None) != text:
+                raise AdapterError(
+                    adapter.name,
+                    f"has the token {text}, which the served tokenizer lacks. "
+                    "An adapter's own tokenizer is used only where the adapter is SPOUT_MODEL",
+                )
+            if number >= self._vocabulary_size and any(text in source for source in adapter.chat_templates.values()):
+                raise AdapterError(adapter.name, f"has {text} in its chat template, but the base has no such token")
+
+    def other_base(self, adapter: Adapter) -> str | None:
+        """The adapter's base, if its Hub id is not that of this model or a copy. Shapes can't tell fine-tunes apart."""
+        trained_on = adapter.config.base_model_name_or_path or ""
+        theirs, ours = _model_words(trained_on), _model_words(self.name)
+        return trained_on if theirs and ours and theirs != ours else None
+
+    def _problem(self, adapter: Adapter, name: str, module: LoraModule) -> str | None:
+        if self._multimodal and not _LANGUAGE_MODEL.fullmatch(name):
+            # Training on text alone leaves a vision tower's LoRA at zero, and then nothing is lost.
+            outside = f"changes {name}, but vLLM applies LoRA only to the language model. {MERGE}"
+            return outside if module.is_trained else None
+        if _UNAPPLIED.fullmatch(name):
+            return f"changes {name}, a kind of layer that can't take a LoRA here. {MERGE}"
+        trained_on = adapter.config.base_model_name_or_path
+        wrong_base = f"It was trained on {trained_on}" if trained_on else "It was trained on another base"
+        shape = self._shape(name)
+        if shape is None:
+            return f"changes {name}, which the base doesn't have. {wrong_base}, or saved under other layer names"
+        if shape != module.shape:
+            return (
+                f"doesn't fit the base: {name} is {module.shape} in the adapter and {shape} in the base. {wrong_base}"
+            )
+        layer = name.rpartition(".")[2]
+        if module.is_embedding or layer in EMBEDDINGS:
+            known = layer in EMBEDDINGS and module.is_embedding == (layer == "embed_tokens")
+            if not known or not set(self._config.get("architectures") or ()) & set(EMBEDDING_LORA):
+                return f"changes {name}, and this family takes no LoRA on its embeddings or output head. {MERGE}"
+            if adapter.config.ensure_weight_tying:
+                return f"ties its LoRA on the embeddings to the output head (ensure_weight_tying), unlike vLLM. {MERGE}"
+        return None
+
+    def _shape(self, name: str) -> Shape | None:
+        """transformers renames a vision model's layers as it loads them, and vLLM knows both names."""
+        names = [name]
+        if self._multimodal and name.startswith(prefix := "model.language_model."):
+            names += [saved + name.removeprefix(prefix) for saved in ("language_model.model.", "model.")]
+        return next((self._shapes[name] for name in names if name in self._shapes), None)
+
+
+def _layer_shapes(checkpoint: Checkpoint) -> dict[str, Shape]:
+    """Each matrix's (outputs, inputs), as it was before any packing."""
+    tensors: dict[str, Tensor] = {}
+    for path in checkpoint.files:
+        if path.suffix == ".safetensors":
+            tensors |= read_header(path)
+    shapes: dict[str, Shape] = {}
+    for key, tensor in tensors.items():
+        layer, _, kind = key.rpartition(".")
+        if len(tensor.shape) != 2:
+            continue
+        rows, columns = tensor.shape
+        if kind in ("weight", "weight_packed") and tensor.dtype == "U8":  # Two 4-bit floats to a byte.
+            shapes[layer] = (rows, 2 * columns)
+        elif kind == "weight":
+            shapes[layer] = (rows, columns)
+        elif kind == "weight_packed" and (saved := tensors.get(f"{layer}.weight_shape")):
+            with safe_open(saved.path, "numpy") as file:
+                shapes[layer] = tuple(file.get_tensor(f"{layer}.weight_shape").tolist())
+        elif kind == "qweight" and (scales := tensors.get(f"{layer}.scales")):
+            # GPTQ packs the inputs into 32-bit words, and AWQ the outputs.
+            outputs = scales.shape[-1]
+            shapes[layer] = (
+                outputs,
+                rows * 32 // checkpoint.quantization.get("bits", 4) if columns == outputs else rows,
+            )
+    return shapes
+
+
+def _model_words(name: str) -> list[str]:
+    """Nothing for a folder, whose name says little."""
+    match = _HUB_ID.fullmatch(name)
+    if not match or Path(name).is_dir():
+        return []
+    return [word for word in re.split(r"[-_.]", match[1].lower()) if not _COPY_WORDS.fullmatch(word)]
