@@ -1,0 +1,146 @@
+"""The adapter for a request: one of the deployment's, or one from the Hub that is kept in a cache of bounded size."""
+
+import asyncio
+import threading
+from collections.abc import AsyncIterator, Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import TypeVar
+
+from ..errors import RequestError
+from ..limits import MAX_LORA_CACHE_BYTES
+from .adapter_download import Scratch, download_adapter, is_hub_id, list_adapter
+from .adapters import Adapter, AdapterError
+from .fetch import Prepared
+
+T = TypeVar("T")
+
+_DOWNLOADS_AT_ONCE = 4
+
+
+@dataclass(eq=False)
+class _Entry:
+    task: "asyncio.Task[Adapter]" = field(init=False)
+    users: int = 0
+    size: int = 0
+    abandoned: threading.Event = field(default_factory=threading.Event)
+
+
+class AdapterStore:
+    """Use it from one event loop."""
+
+    def __init__(
+        self, prepared: Prepared, sources: Sequence[str], cache_dir: Path, max_bytes: int = MAX_LORA_CACHE_BYTES
+    ) -> None:
+        """`sources` has the patterns of the Hub ids that callers may name."""
+        self._prepared = prepared
+        self._sources = sources
+        self._scratch = Scratch(cache_dir / "spout/adapters")
+        self._max_bytes = max_bytes
+        self._used_bytes = 0
+        self._entries: dict[str, _Entry] = {}  # The least recently used comes first.
+        self._tasks: set[asyncio.Task[Adapter]] = set()
+        # Threads of its own, so that slow downloads can't keep prompts from being tokenised.
+        self._threads = ThreadPoolExecutor(_DOWNLOADS_AT_ONCE, "spout-adapters")
+
+    def offers(self, name: str) -> bool:
+        """Whether a caller may name this adapter. It asks nothing of the Hub."""
+        return name in self._prepared.adapters or (
+            is_hub_id(name) and any(fnmatchcase(name.lower(), pattern.lower()) for pattern in self._sources)
+        )
+
+    @asynccontextmanager
+    async def use(self, name: str | None) -> AsyncIterator[Adapter | None]:
+        """The adapter's folder stays until the block ends. Without a name, it gives the deployment's default."""
+        if not name or name in self._prepared.adapters:
+            yield self._prepared.adapters[name] if name else self._prepared.default_adapter
+            return
+        if not self.offers(name):
+            offered = ", ".join([*self._prepared.adapters, *self._sources]) or "none"
+            raise RequestError("lora", f"{name[:200]!r} is not an adapter of this deployment, which offers: {offered}")
+        key = name.lower()  # The Hub ignores letter case.
+        entry = self._entries.get(key) or self._start(key, name)
+        entry.users += 1
+        try:
+            try:
+                adapter = await asyncio.shield(entry.task)  # Other callers may be waiting for it too.
+            except AdapterError as error:
+                raise RequestError("lora", f"{error.source} {error.problem}") from None
+            yield adapter
+        finally:
+            entry.users -= 1
+            if self._entries.get(key) is entry:
+                del self._entries[key]
+                if entry.users or entry.task.done():
+                    self._entries[key] = entry
+                else:
+                    entry.abandoned.set()
+
+    async def close(self) -> None:
+        """Stop the downloads, and delete what callers brought."""
+        for entry in self._entries.values():
+            entry.abandoned.set()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+        self._entries.clear()
+        self._threads.shutdown()
+        self._scratch.close()
+
+    def _start(self, key: str, name: str) -> _Entry:
+        entry = self._entries[key] = _Entry()
+        entry.task = asyncio.create_task(self._fetch(key, name, entry))
+        self._tasks.add(entry.task)
+        entry.task.add_done_callback(self._forget)
+        return entry
+
+    def _forget(self, task: "asyncio.Task[Adapter]") -> None:
+        self._tasks.discard(task)
+        if not task.cancelled():
+            task.exception()  # asyncio would log the error of a download that nobody waits for.
+
+    async def _fetch(self, key: str, name: str, entry: _Entry) -> Adapter:
+        base, max_rank = self._prepared.base, self._prepared.max_lora_rank
+        try:
+            if base is None or max_rank is None:
+                raise AdapterError(name, "can't be loaded, as the engine was started without LoRA")
+            listing = await self._in_thread(lambda: list_adapter(name, entry.abandoned))
+            if entry.abandoned.is_set():
+                raise AdapterError(name, "is no longer wanted")
+            evicted = self._reserve(name, entry, listing.size)
+
+            def download() -> Adapter:
+                for folder in evicted:
+                    self._scratch.remove(folder)
+                return download_adapter(listing, self._scratch, base, max_rank, entry.abandoned)
+
+            adapter = await self._in_thread(download)
+            if entry.abandoned.is_set():  # Its last caller left just as it was ready.
+                await self._in_thread(lambda: self._scratch.remove(adapter.folder))
+                raise AdapterError(name, "is no longer wanted")
+            return adapter
+        except BaseException:
+            self._used_bytes -= entry.size
+            if self._entries.get(key) is entry:  # The next caller tries again.
+                del self._entries[key]
+            raise
+
+    def _reserve(self, name: str, entry: _Entry, size: int) -> list[Path]:
+        """Make room, and return the folders to delete."""
+        idle = [(key, old) for key, old in self._entries.items() if not old.users and old.task.done()]
+        if self._used_bytes - sum(old.size for _, old in idle) + size > self._max_bytes:
+            raise AdapterError(name, "has no room in the cache beside the adapters that are in use. Try again shortly")
+        evicted = []
+        for key, old in idle:
+            if self._used_bytes + size <= self._max_bytes:
+                break
+            del self._entries[key]
+            self._used_bytes -= old.size
+            evicted.append(old.task.result().folder)
+        entry.size = size
+        self._used_bytes += size
+        return evicted
+
+    async def _in_thread(self, work: Callable[[], T]) -> T:
+        return await asyncio.get_running_loop().run_in_executor(self._threads, work)
