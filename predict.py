@@ -143,6 +143,13 @@ class Predictor(BasePredictor):
             ge=0.0,
             le=1.0,
         ),
+        thinking: bool | None = Input(
+            description="Whether the model thinks first. Unset leaves it to the template.", default=None
+        ),
+        max_thinking_tokens: int | None = Input(
+            description="Close the thinking after this many tokens, and go on to the answer.", default=None, ge=0
+        ),
+        include_reasoning: bool = Input(description="Send the model's reasoning as well as its answer.", default=True),
     ) -> ConcatenateIterator[str]:
         """Stream an answer. This returns a generator, as Cog would collect one that it yielded."""
         inputs = {name: value for name, value in locals().items() if name != "self"}

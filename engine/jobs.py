@@ -28,6 +28,7 @@ class Job:
     _queue: "JobQueue"
     stage: Stage = "queued"
     text: str = ""
+    reasoning: str = ""
 
     def cancel(self) -> None:
         self._queue.cancel(self)
@@ -46,6 +47,7 @@ class Event:
     cancelled: bool = False
     chunk: Chunk | None = None
     """The chunk that this event stands for, with any ids and log-probabilities. Each chunk is on one event."""
+    reasoning: str = ""
 
 
 class JobQueue:
@@ -86,6 +88,7 @@ class JobQueue:
             else:
                 item.job.stage = item.stage
                 item.job.text += item.text
+                item.job.reasoning += item.reasoning
                 yield item
 
     def __enter__(self) -> Self:
@@ -125,8 +128,9 @@ class JobQueue:
         if stream.started and job not in self._with_model:
             self._with_model.add(job)
             self._inbox.put(Event(job, "prefill"))
-        if chunk and chunk.text:
-            self._inbox.put(Event(job, "streaming", chunk.text, chunk=None if chunk.summary else chunk))
+        if chunk and (chunk.text or chunk.reasoning):
+            own = None if chunk.summary else chunk
+            self._inbox.put(Event(job, "streaming", chunk.text, chunk=own, reasoning=chunk.reasoning))
         if chunk and chunk.summary:
             end = Event(job, "done", summary=chunk.summary, tool_calls=chunk.tool_calls, chunk=chunk)
         if end:

@@ -7,16 +7,20 @@ from contextlib import aclosing
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-from .backend.protocol import Backend, DecodeParams, TokenMask
+from .backend.protocol import Backend, DecodeParams, Phase, TokenMask
 from .backend.vllm.hardware import find_hardware
 from .backend.vllm.parsers import choose_parser, load_parser
+from .backend.vllm.reasoning import choose_thinking_format
 from .backend.vllm.startup import Startup
 from .compat import released_names
 from .decoding.answer import Answer, token_logprobs
 from .decoding.bans import BannedStrings
+from .decoding.harmony import CALL_END, HarmonyToolParser
 from .decoding.heal import HealingPrefix, remove_last_token
 from .decoding.output_format import OutputFormat
+from .decoding.reasoning import Markers
 from .decoding.text import Detokenizer
+from .decoding.thinking import Thinking
 from .decoding.vocabulary import Vocabulary
 from .errors import RequestError
 from .limits import MAX_STOP_TOKENS
@@ -39,6 +43,7 @@ class PreparedRequest:
     healing: HealingPrefix | None
     bans: BannedStrings | None = None
     prompt_logprobs: list[TokenLogprob] | None = None
+    thinking: Thinking | None = None
 
 
 class Model:
@@ -50,7 +55,18 @@ class Model:
         self.tokenizer = tokenizer
         self.vocabulary_size = vocabulary_size
         self.vocabulary = Vocabulary(tokenizer.backend_tokenizer, vocabulary_size)
-        self.prompter = Prompter(tokenizer, settings.template, end_tokens, DEFAULT_SYSTEM_PROMPTS.get(self.name, ""))
+        self.prompter = Prompter(
+            tokenizer,
+            settings.template,
+            end_tokens,
+            DEFAULT_SYSTEM_PROMPTS.get(self.name, ""),
+            lambda source: choose_thinking_format(source, tokenizer, settings.reasoning_parser),
+        )
+        form, added_tokens = self.prompter.thinking.format, tokenizer.get_added_vocab()
+        self._markers = Markers(form, added_tokens) if form else None
+        self._harmony = bool(form and form.channels)
+        if self._harmony and CALL_END in added_tokens:  # Some of gpt-oss's checkpoints leave it out.
+            self.prompter.end_tokens |= {added_tokens[CALL_END]}
         template = self.prompter.template
         self.tool_parser = choose_parser(template.source, template.takes_tools, settings.tool_parser)
         self.startup_phases: dict[str, float] = {}
@@ -69,7 +85,10 @@ class Model:
         for field in ("prompt_token_ids", "logit_bias", "allowed_token_ids", "stop_token_ids"):
             self.check_token_ids(field, getattr(request, field) or ())
         self.backend.check(request)
-        output_format = output_format_for(request, self.tool_parser, self.tokenizer)
+        if self._harmony and request.offers_tools:
+            output_format = OutputFormat(request, HarmonyToolParser())
+        else:
+            output_format = output_format_for(request, self.tool_parser, self.tokenizer)
         model_input = self.prompter.prepare(request, self.backend.context)
         if max(map(max, model_input.sequences)) >= self.vocabulary_size:
             raise RequestError("prompt", "has a token that the tokenizer knows and the model doesn't")
@@ -87,15 +106,21 @@ class Model:
             end_tokens=self.known(model_input.end_tokens),
             dry_breakers=self._sequence_breakers(request) if request.dry_multiplier else None,
         )
-        healing = None
-        if request.token_healing:
+        healing, thinks = None, model_input.phase is not Phase.ANSWER
+        # After thinking, the answer goes on from no text but its prefix.
+        if request.token_healing and (model_input.after_thinking or not thinks):
             params, healing = remove_last_token(params, self.vocabulary, self.prompter.control_tokens)
         bans = None
         if request.banned_strings:
             healed = model_input.sequences[0][-1] if healing else None
             pieces, prefix = self._pieces(request), request.answer_prefix or ""
             bans = BannedStrings(request.banned_strings, self.vocabulary, pieces, prefix, healed)
-        return PreparedRequest(model_input, params, output_format, healing, bans)
+        thinking = None
+        if self._markers and thinks:
+            lengths = [len(ids) - model_input.after_thinking for ids in model_input.sequences]
+            encode = self.prompter.encode_continuation
+            thinking = Thinking(self._markers, self._pieces(request), model_input.phase, lengths, encode, bans)
+        return PreparedRequest(model_input, params, output_format, healing, bans, thinking=thinking)
 
     async def compile(self, prepared: PreparedRequest) -> None:
         """Add the grammar, if the request needs one."""
@@ -113,23 +138,27 @@ class Model:
             stream.attach("prompt_token_ids", prompt)
         if request.prompt_logprobs is not None:
             stream.attach("prompt_logprobs", await self._score_prompt(prepared, request.prompt_logprobs))
-        answer = Answer(params, self._detokenizer(prepared), prepared.output_format)
+        splitter = prepared.thinking.splitter(params) if prepared.thinking else None
+        answer = Answer(params, self._detokenizer(prepared), prepared.output_format, splitter)
         first_token = 0.0
-        steps = prepared.bans.decode(self.backend, params) if prepared.bans else self.backend.tokens(params)
+        if prepared.thinking:
+            steps = prepared.thinking.decode(self.backend, params, answer.begin)
+        else:
+            steps = prepared.bans.decode(self.backend, params) if prepared.bans else self.backend.tokens(params)
         async with aclosing(steps):
             async for step in steps:
                 on_step()
                 first_token = first_token or time.perf_counter()
                 before = answer.tokens
-                text = answer.push(step)
+                reasoning, text = answer.push(step)
                 if request.return_token_ids:  # Tokens after a stop string are not part of the answer.
                     stream.attach("token_ids", step.tokens[: answer.tokens - before])
                 if step.logprobs:
                     stream.attach("logprobs", token_logprobs(step.logprobs[: answer.tokens - before], self.vocabulary))
-                stream.write(text)
+                stream.write(text, reasoning)
                 if answer.ended:
                     break
-        text, calls = await answer.finish()
+        reasoning, text, calls = await answer.finish()
         summary = Summary(
             finish_reason="tool_calls" if calls else "stop" if answer.ended else "length",
             prompt_tokens=len(prompt),
@@ -138,8 +167,10 @@ class Model:
             time_to_first_token=first_token - arrived,
             tokens_per_second=answer.tokens / (time.perf_counter() - arrived),
             dropped_messages=prepared.input.dropped_messages,
+            reasoning_tokens=answer.reasoning_tokens,
+            stopped_while_thinking=answer.stopped_while_thinking,
         )
-        return Chunk(text, summary, calls, stop_reason=answer.stop_reason)
+        return Chunk(text, summary, calls, stop_reason=answer.stop_reason, reasoning=reasoning)
 
     def _sequence_breakers(self, request: Request) -> TokenMask:
         """The tokens that hold one of DRY's breakers. For a breaker that no token holds, the last of its own."""

@@ -1,9 +1,11 @@
 """What comes out of the engine: chunks of an answer, and its summary."""
 
 import json
+from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass
 from typing import Literal
 
+from .errors import SpoutError
 from .limits import Json
 from .messages import ToolCall
 
@@ -22,6 +24,20 @@ class Summary:
     time_to_first_token: float
     tokens_per_second: float
     dropped_messages: int = 0
+    reasoning_tokens: int = 0
+    stopped_while_thinking: bool = False
+
+    @property
+    def warning(self) -> str | None:
+        """Why there is no answer, if the reply ended before it began."""
+        if not self.stopped_while_thinking:
+            return None
+        if self.finish_reason != "length":
+            return "The reply ended while the model was still thinking, so there is no answer."
+        return (
+            f"The model was still thinking at the limit of {self.completion_tokens} tokens, so there is no answer. "
+            "Allow more tokens, set max_thinking_tokens below the limit, or set thinking to false."
+        )
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,7 +67,7 @@ class TokenLogprob:
 
 @dataclass(frozen=True, slots=True)
 class Chunk:
-    """A piece of an answer. Only the last has a summary or tool calls, and only its text can be empty.
+    """A piece of an answer. Only the last has a summary or tool calls, and each of the others has text or reasoning.
 
     Where the request asks for ids or log-probabilities, those of the prompt come on the first chunk, and each chunk
     has those of the tokens that were generated since the one before.
@@ -66,6 +82,8 @@ class Chunk:
     prompt_logprobs: tuple[TokenLogprob, ...] = ()
     stop_reason: str | int | None = None
     """On the last chunk, the request's stop string or stop token that ended the answer."""
+    reasoning: str = ""
+    """What the model thought. It comes before the same chunk's text."""
 
     def token_details(self) -> Json:
         """As JSON, the ids and log-probabilities that this chunk has."""
@@ -77,10 +95,44 @@ class Chunk:
 
     def to_json(self, text_key: str = "text") -> Json:
         record: Json = {text_key: self.text} | self.token_details()
+        if self.reasoning:
+            record["reasoning"] = self.reasoning
+        if self.summary and self.summary.warning:
+            record["warning"] = self.summary.warning
         if self.tool_calls:
             record["tool_calls"] = [call.model_dump() for call in self.tool_calls]
         return record | asdict(self.summary) if self.summary else record
 
     def __str__(self) -> str:
-        """The chunk for a front end that carries only text: tool calls follow as a JSON array."""
+        """The answer as text, without the reasoning. Tool calls follow as a JSON array."""
         return self.text + json.dumps([call.model_dump() for call in self.tool_calls]) if self.tool_calls else self.text
+
+
+class ThinkTags:
+    """Puts one reply's reasoning inside <think> tags, for a front end that carries only text."""
+
+    def __init__(self) -> None:
+        self._open = False
+
+    def before(self, chunk: Chunk) -> str:
+        """What goes before this chunk's text."""
+        text = "<think>\n" if chunk.reasoning and not self._open else ""
+        text += chunk.reasoning
+        self._open |= bool(text)
+        if self._open and (chunk.text or chunk.summary):
+            self._open = False
+            if chunk.summary and chunk.summary.warning:
+                return f"{text}\n\n[{chunk.summary.warning}]\n</think>"
+            return text + "\n</think>\n\n"
+        return text
+
+
+def as_text(chunks: Iterable[Chunk]) -> Iterator[str]:
+    """A reply as text alone. One that has neither an answer nor reasoning to show for its thinking is an error."""
+    tags, empty = ThinkTags(), True
+    for chunk in chunks:
+        if text := tags.before(chunk) + str(chunk):
+            empty = False
+            yield text
+        elif empty and chunk.summary and chunk.summary.warning:
+            raise SpoutError(chunk.summary.warning)

@@ -27,6 +27,8 @@ __getattr__ = released_names(__name__)
 
 RAW_TEMPLATE = "{prompt}"
 ALIASES = {"max_tokens": "max_new_tokens", "max_completion_tokens": "max_new_tokens", "stop_sequences": "stop"}
+# The variables with which chat templates turn thinking on and off.
+THINKING_SWITCHES = ("enable_thinking", "thinking")
 
 # Templating one message takes about as long as tokenising this many characters.
 _MESSAGE_COST = 256
@@ -142,6 +144,11 @@ class Request(BaseModel):
     xtc_threshold: Number = Field(
         0.1, ge=0, le=1, description="Of the tokens that are this likely, XTC keeps only the least likely."
     )
+    thinking: bool | None = Field(None, description="Whether the model thinks first. Unset leaves it to the template.")
+    max_thinking_tokens: Integer | None = Field(
+        None, ge=0, description="Close the thinking after this many tokens, and go on to the answer."
+    )
+    include_reasoning: bool = Field(True, description="Send the model's reasoning as well as its answer.")
 
     def __init__(self, /, prompt: Any = None, **fields: Any) -> None:
         fields = {name: value for name, value in {"prompt": prompt, **fields}.items() if value is not None}
@@ -183,7 +190,9 @@ class Request(BaseModel):
     def _check_combinations(self) -> Self:
         if self.prompt_token_ids:
             self._refuse_with("prompt_token_ids", "prompt", "messages", "system_prompt", "mix_system_prompt", "tools")
-            self._refuse_with("prompt_token_ids", "answer_prefix")
+            self._refuse_with("prompt_token_ids", "answer_prefix", "thinking")
+            if self.max_thinking_tokens is not None:
+                raise RequestError("max_thinking_tokens", "can't be combined with prompt_token_ids")
             if self.prompt_template not in (None, "", RAW_TEMPLATE):
                 self._refuse_with("prompt_token_ids", "prompt_template")
         elif not self.prompt and not self.messages:
@@ -201,11 +210,12 @@ class Request(BaseModel):
             self._refuse_with("prompt_template", "messages", "tools")
         if self.allowed_token_ids:  # Together they could leave no token at all, which ends vLLM's worker.
             self._refuse_with("allowed_token_ids", "min_tokens", "token_healing")
-        if self.wants_json and self.offers_tools:
-            raise RequestError("response_format", "can't be combined with tools, unless tool_choice is none")
+        for name in THINKING_SWITCHES:
+            if self.thinking not in (None, (self.chat_template_kwargs or {}).get(name, self.thinking)):
+                raise RequestError("thinking", f"differs from {name} in chat_template_kwargs; give only one of them")
         given = {
             "response_format": self.wants_json,
-            "tools": self.offers_tools,
+            "tools": self.offers_tools and not self.wants_json,  # Only these two can be combined.
             "regex": self.regex,
             "choices": self.choices,
         }
@@ -245,6 +255,11 @@ class Request(BaseModel):
     @property
     def mixes(self) -> bool:
         return self.mix_prompt is not None or self.mix_system_prompt is not None
+
+    @property
+    def thinking_budget(self) -> int | None:
+        """The most tokens of thinking. A model can begin to think although its template told it not to."""
+        return 0 if self.thinking is False else self.max_thinking_tokens
 
     @property
     def wants_json(self) -> bool:

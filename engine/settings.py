@@ -36,6 +36,7 @@ class Settings(BaseSettings):
     max_queue: int = Field(256, ge=0, description="How many more may wait on HTTP before it answers 429.")
     template: str | None = Field(None, description="A bundled chat template's name, or a Jinja file.")
     tool_parser: str | None = Field(None, description="One of vLLM's tool-call parsers.")
+    reasoning_parser: str | None = Field(None, description="One of vLLM's reasoning parsers, or none.")
     cache_dir: Path | None = Field(None, description="Where weights and compiled kernels are kept.")
     api_key: SecretStr | None = Field(None, description="The key that HTTP callers must send.")
     engine_args: Annotated[dict[str, Any], NoDecode] = Field({}, description="vLLM's engine arguments, as JSON.")

@@ -29,6 +29,7 @@ class Stream:
         self._interval = interval
         self._lock = threading.Lock()
         self._unread: list[str] = []
+        self._unread_reasoning: list[str] = []
         self._attached: dict[str, list[Any]] = {}
         self._end: Chunk | BaseException | None = None
         self._wake: Callable[[], object] = lambda: None
@@ -90,19 +91,20 @@ class Stream:
     def poll(self) -> Chunk | None:
         """What is unread, without waiting. An error is raised once the text before it has been read."""
         with self._lock:
-            text, end = "".join(self._unread), self._end
+            text, reasoning, end = "".join(self._unread), "".join(self._unread_reasoning), self._end
             self._unread.clear()
+            self._unread_reasoning.clear()
             attached: dict[str, Any] = {}
-            if self._attached and (text or end):
+            if self._attached and (text or reasoning or end):
                 attached, self._attached = {name: tuple(items) for name, items in self._attached.items()}, {}
         if isinstance(end, Chunk):
-            return replace(end, text=text + end.text, **attached)
-        if end is None:
-            return Chunk(text, **attached) if text else None
-        if not text:
-            raise end
-        self._wake()
-        return Chunk(text, **attached)
+            return replace(end, text=text + end.text, reasoning=reasoning + end.reasoning, **attached)
+        chunk = Chunk(text, reasoning=reasoning, **attached) if text or reasoning else None
+        if end is not None:
+            if chunk is None:
+                raise end
+            self._wake()
+        return chunk
 
     def watch(self, wake: Callable[[], object]) -> None:
         """Have `wake` called, from any thread, whenever `poll` may have something new."""
@@ -128,14 +130,16 @@ class Stream:
         with self._lock:
             self._attached.setdefault(field, []).extend(items)
 
-    def write(self, text: str) -> None:
-        if not text:
+    def write(self, text: str, reasoning: str = "") -> None:
+        if not (text or reasoning):
             return
         with self._lock:
             if self._end is not None:
                 return
             self._unread.append(text)
-        self._written += len(text)
+            if reasoning:
+                self._unread_reasoning.append(reasoning)
+        self._written += len(text) + len(reasoning)
         if self._announcing:
             return
         if (wait := self._quiet_until - time.monotonic()) > 0:
@@ -166,6 +170,7 @@ class Stream:
 def join(chunks: list[Chunk]) -> Chunk:
     """A finished stream as one chunk."""
     joined: dict[str, Any] = {name: tuple(chain(*(getattr(chunk, name) for chunk in chunks))) for name in TOKEN_FIELDS}
+    joined["reasoning"] = "".join(chunk.reasoning for chunk in chunks)
     return replace(chunks[-1], text="".join(chunk.text for chunk in chunks), **joined)
 
 

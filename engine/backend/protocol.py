@@ -2,6 +2,7 @@
 
 from collections.abc import AsyncGenerator, Sequence
 from dataclasses import dataclass
+from enum import Enum, auto
 from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
@@ -72,6 +73,26 @@ class ToolParser(Protocol):
 
     def parse(self, text: str, tools: list[Json]) -> tuple[str, list[tuple[str, str]]]:
         """What is left of the text, and each call's name and arguments as JSON."""
+
+
+class ThinkingFormat(NamedTuple):
+    """A thinking model replies with `start`, its reasoning, `end`, `gap`, `turn`, `answer`, and then its answer."""
+
+    start: str
+    end: str
+    turn: str = ""  # Where the answer is a message of its own, this opens it.
+    answer: str = ""  # The header of an answer that is text, and not a tool call.
+    gap: str = ""  # Blanks.
+    channels: bool = False  # Whether it is gpt-oss's harmony format.
+
+
+class Phase(Enum):
+    """Where a reply has got to."""
+
+    START = auto()  # The model may or may not think.
+    THINKING = auto()
+    HEADER = auto()  # Between the thinking and the answer.
+    ANSWER = auto()
 
 
 class Backend(Protocol):

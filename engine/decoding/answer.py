@@ -1,12 +1,13 @@
-"""One answer, from the steps of its decoding to its text, tool calls and log-probabilities."""
+"""One answer, from the steps of its decoding to its reasoning, text, tool calls and log-probabilities."""
 
 import asyncio
 from collections.abc import Iterable
 
-from ..backend.protocol import DecodeParams, Logprobs, Step
+from ..backend.protocol import DecodeParams, Logprobs, Phase, Step
 from ..messages import ToolCall
 from ..outputs import TokenLogprob
 from .output_format import OutputFormat, ToolCallFilter
+from .reasoning import Splitter
 from .text import Detokenizer
 from .vocabulary import Vocabulary
 
@@ -25,13 +26,19 @@ def token_logprobs(positions: Iterable[Logprobs], vocabulary: Vocabulary) -> lis
 
 
 class Answer:
-    def __init__(self, params: DecodeParams, detokenizer: Detokenizer, output_format: OutputFormat) -> None:
+    def __init__(
+        self, params: DecodeParams, detokenizer: Detokenizer, output_format: OutputFormat, splitter: Splitter | None
+    ) -> None:
+        """`splitter` is for a reply that may begin with thinking."""
         self._params = params
         self._request = params.request
         self._detokenizer = detokenizer
         self._format = output_format
         self._calls = ToolCallFilter(output_format) if self._request.offers_tools else None
         self._end_token: int | None = None
+        self._splitter = splitter
+        self._splitting = splitter is not None
+        self._answered = False
 
     @property
     def ended(self) -> bool:
@@ -43,23 +50,42 @@ class Answer:
         return self._detokenizer.tokens + (self._end_token is not None)
 
     @property
+    def reasoning_tokens(self) -> int:
+        return self._splitter.reasoning_tokens if self._splitter else 0
+
+    @property
+    def stopped_while_thinking(self) -> bool:
+        if not self._splitter or not self._splitting or self._answered:
+            return False
+        phase = self._splitter.phase
+        return phase is Phase.THINKING or (phase is not Phase.START and not self.ended)
+
+    @property
     def stop_reason(self) -> str | int | None:
         if self._detokenizer.stop_string in self._request.stop:
             return self._detokenizer.stop_string
         return self._end_token if self._end_token in (self._request.stop_token_ids or ()) else None
 
-    def push(self, step: Step) -> str:
-        """The text that can go out now."""
+    def begin(self) -> None:
+        """Take all that follows as the answer, even blanks and what looks like a marker."""
+        self._splitting = False
+
+    def push(self, step: Step) -> tuple[str, str]:
+        """The reasoning and the text that can go out now."""
         tokens = step.tokens
+        if self._splitter and self._splitting:
+            return self._split(self._splitter, tokens)
         ends = tokens[-1] in self._params.end_tokens
         text = self._detokenizer.push(tokens[:-1] if ends else tokens)
         if ends and not self._detokenizer.stopped:
             self._end_token = tokens[-1]
-        return self._pass(text)
+        return "", self._pass(text)
 
-    async def finish(self) -> tuple[str, tuple[ToolCall, ...]]:
-        """The text that was held back, and the tool calls."""
-        text = self._pass(self._detokenizer.finish())
+    async def finish(self) -> tuple[str, str, tuple[ToolCall, ...]]:
+        """The reasoning and the text that were held back, and the tool calls."""
+        reasoning, rest = self._splitter.finish() if self._splitter and self._splitting else ("", "")
+        self._answered |= bool(rest)
+        text = self._pass(self._detokenizer.finish(rest))
         calls: tuple[ToolCall, ...] = ()
         if self._calls:
             held, may_hold_calls = self._calls.held()
@@ -67,7 +93,24 @@ class Answer:
             text += held
         if self._request.include_stop_str_in_output and (reason := self.stop_reason) is not None:
             text += reason if isinstance(reason, str) else self._detokenizer.text_of(reason)
-        return text, calls
+        return self._shown(reasoning), text, calls
+
+    def _split(self, splitter: Splitter, tokens: list[int]) -> tuple[str, str]:
+        reasoning = text = ""
+        for token in tokens:
+            if splitter.ends_at(token):
+                self._end_token = token
+                break
+            thought, said = splitter.push(token)
+            reasoning += thought
+            text += self._detokenizer.push_text(said)
+            self._answered |= bool(said)
+            if self._detokenizer.stopped:
+                break
+        return self._shown(reasoning), text and self._pass(text)
+
+    def _shown(self, reasoning: str) -> str:
+        return reasoning if self._request.include_reasoning else ""
 
     def _pass(self, text: str) -> str:
         return self._calls.push(text) if self._calls else text

@@ -89,9 +89,7 @@ class BannedStrings:
                 text = held[count - 1].text
                 yield _release(held, count, written)
             allowed = branch.allowed & ~self._vocabulary.mask(branch.tried)
-            # A new seed, or the CPU's sampler would draw the answer's first random numbers again.
-            seed = (attempt.seed * 6364136223846793005 + 1) % 2**63
-            attempt = replace(attempt, written=tuple(written), first_tokens=allowed, seed=seed)
+            attempt = replace(attempt, written=tuple(written), first_tokens=allowed, seed=next_seed(attempt.seed))
 
     def _hold(self, step: Step, held: list[_Held], text: _Text, position: int, params: DecodeParams) -> int | None:
         """Add a step's tokens to `held`, up to one that completes a banned string. Returns where that begins."""
@@ -147,6 +145,11 @@ class BannedStrings:
             allowed &= params.first_tokens
             allowed[self._healed] = True  # It adds no text.
         return _Branch(position, allowed)
+
+
+def next_seed(seed: int) -> int:
+    """For a restart. With the same seed, the CPU's sampler would draw the answer's first random numbers again."""
+    return (seed * 6364136223846793005 + 1) % 2**63
 
 
 def _count_before(held: list[_Held], offset: int) -> int:

@@ -101,9 +101,16 @@ class Detokenizer:
                 break
         return gained
 
+    def push_text(self, text: str) -> str:
+        """The same for one token that has been decoded already."""
+        self.tokens += 1
+        if self._strip_space and text:
+            text, self._strip_space = text.removeprefix(" "), False
+        return self._matcher.push(text)
+
     def text_of(self, token: int) -> str:
         return self._pieces[token].decode(errors="replace")
 
-    def finish(self) -> str:
-        """The held text. A character that the token limit cut in half is left out."""
-        return self._matcher.flush()
+    def finish(self, rest: str = "") -> str:
+        """The held text, and any `rest` that was held before it got here. Half a character is left out."""
+        return (self._matcher.push(rest) if rest else "") + self._matcher.flush()

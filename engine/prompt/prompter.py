@@ -5,16 +5,18 @@ from bisect import bisect_left
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 from tokenizers import Tokenizer
 
+from ..backend.protocol import Phase, ThinkingFormat
 from ..errors import ContextLengthError, RequestError
 from ..limits import MAX_TEXT_BYTES, Json
 from ..messages import Message
 from ..request import RAW_TEMPLATE, Request
 from .chat_template import ChatTemplate
 from .escaping import Escaper
+from .thinking import ThinkingTemplate
 
 _PLACEHOLDER = re.compile(r"\{(prompt|system_prompt)\}")
 # Arguments of the calls that render a template, which a caller's variables must not replace.
@@ -29,14 +31,30 @@ class ModelInput:
     end_tokens: frozenset[int]
     stops: list[str]
     dropped_messages: int
+    phase: Phase = Phase.ANSWER  # Where the reply begins.
+    after_thinking: int = 0  # How many of the last ids are `answer_prefix`, and so wait for the thinking to end.
+
+
+class _Prompt(NamedTuple):
+    ids: list[int]
+    phase: Phase = Phase.ANSWER
+    after_thinking: int = 0
 
 
 class Prompter:
     def __init__(
-        self, tokenizer: Any, template: str | None = None, end_tokens: Iterable[int] = (), system_prompt: str = ""
+        self,
+        tokenizer: Any,
+        template: str | None = None,
+        end_tokens: Iterable[int] = (),
+        system_prompt: str = "",
+        choose_thinking_format: Callable[[str], ThinkingFormat | None] = lambda template_source: None,
     ) -> None:
         """`end_tokens` adds to the tokenizer's and the template's. `system_prompt` is for requests with none."""
         self.template = ChatTemplate(tokenizer, template)
+        self.thinking = ThinkingTemplate(self.template, choose_thinking_format(self.template.source))
+        form = self.thinking.format
+        tags = {form.start, form.end} if form and not form.turn else set()
         self._system_prompt = system_prompt
         # A copy, as transformers changes its own's truncation and padding from call to call.
         backend = Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
@@ -45,10 +63,15 @@ class Prompter:
         self._controls = {
             token.content: token_id
             for token_id, token in backend.get_added_tokens_decoder().items()
-            if token.special or (token.content.strip() and token.content in self.template.sample)
+            if token.special
+            or token.content in tags
+            or (token.content.strip() and token.content in self.template.sample)
         }
         self.control_tokens = frozenset(self._controls.values())
         self._escaper = Escaper(backend, self._controls)
+        # An earlier answer can come back with its thinking, which the template finds by these tags.
+        self._answer_escaper = Escaper(backend, self._controls.keys() - tags)
+        self._eos: str = tokenizer.eos_token or ""
         self._bos = tokenizer.bos_token_id if backend.encode("a").ids[0] == tokenizer.bos_token_id else None
 
         turn_end = self.template.turn_end
@@ -69,10 +92,13 @@ class Prompter:
             cuts += [len(history)] if request.prompt and history else []
 
         @cache
-        def sequences(cut: int) -> list[list[int]]:
+        def prompts(cut: int) -> list[_Prompt]:
             kept = [message for message in history[:cut] if message.is_system] + history[cut:]
-            halves = (False, True) if request.mixes else (False,)
-            return [self._ids(request, kept, second) for second in halves]
+            first = self._prompt(request, kept)
+            return [first, self._prompt(request, kept, first)] if request.mixes else [first]
+
+        def sequences(cut: int) -> list[list[int]]:
+            return [prompt.ids for prompt in prompts(cut)]
 
         cut = cuts[_first_fit(len(cuts), lambda index: max(map(len, sequences(cuts[index]))) < context)]
         longer_system = request.mix_prompt is None or len(request.mix_system_prompt or "") > len(request.mix_prompt)
@@ -89,16 +115,22 @@ class Prompter:
             ),
             stops=request.stop + ([] if raw or request.ignore_eos else self.turn_stops),
             dropped_messages=sum(not message.is_system for message in history[:cut]),
+            phase=prompts(cut)[0].phase,
+            after_thinking=prompts(cut)[0].after_thinking,
         )
 
     def tokenize(self, request: Request) -> list[int]:
         """The ids of a request's whole prompt, however long it is."""
-        return self._ids(request, request.messages or [], second=False)
+        return self._prompt(request, request.messages or []).ids
 
     def encode(self, text: str, add_bos: bool = True) -> list[int]:
         """Tokenise rendered text, with exactly one BOS if the model wants one."""
         ids = self._escaper.encode(text)
         return ids if not add_bos or self._bos is None or ids[:1] == [self._bos] else [self._bos, *ids]
+
+    def encode_continuation(self, text: str) -> list[int]:
+        """Tokenise text that follows other tokens. SentencePiece would put a space before it if it stood first."""
+        return self._escaper.encode(self._eos + text)[1 if self._eos else 0 :]
 
     def without_second_bos(self, ids: list[int]) -> list[int]:
         """For ids from a tokenizer that adds BOS even to text that begins with it."""
@@ -114,13 +146,18 @@ class Prompter:
 
     def render_turns(self, turns: list[Json], tools: list[Json] | None, **variables: Any) -> str:
         escape = self._escaper.escape
-        return self.template.render(escape(turns), escape(tools), **escape(variables))
+        turns = [self._answer_escaper.escape(turn) if turn["role"] == "assistant" else escape(turn) for turn in turns]
+        return self.template.render(turns, escape(tools), **escape(variables))
 
-    def _ids(self, request: Request, messages: list[Message], second: bool) -> list[int]:
-        """`second` asks for the second prompt of a mix."""
-        if request.prompt_token_ids and not second:
-            return request.prompt_token_ids
-        return self.encode(self._render(request, messages, second) + self._prefix(request), request.add_special_tokens)
+    def _prompt(self, request: Request, messages: list[Message], first: _Prompt | None = None) -> _Prompt:
+        """Given the `first` prompt of a mix, this is the second."""
+        if request.prompt_token_ids and not first:
+            return _Prompt(request.prompt_token_ids)
+        text, phase = self.thinking.begin_reply(self._render(request, messages, first is not None), request)
+        if (first.phase if first else phase) is Phase.ANSWER:
+            return _Prompt(self.encode(text + self._prefix(request), request.add_special_tokens))
+        prefix = self.encode_continuation(self._escaper.escape(request.answer_prefix or ""))
+        return _Prompt(self.encode(text, request.add_special_tokens) + prefix, phase, len(prefix))
 
     def _prefix(self, request: Request) -> str:
         if not (prefix := request.answer_prefix or ""):
@@ -137,6 +174,7 @@ class Prompter:
             system_prompt = request.mix_system_prompt
             messages = [message for message in messages if not message.is_system]
         new_prompt = request.mix_prompt if second else None
+        switches = self.thinking.variables(request)
         if not request.is_chat:
             return self._fill(
                 request.prompt_template or RAW_TEMPLATE, prompt if new_prompt is None else new_prompt, system_prompt
@@ -156,7 +194,7 @@ class Prompter:
         if reserved := _RESERVED_VARIABLES & (request.chat_template_kwargs or {}).keys():
             raise RequestError("chat_template_kwargs", f"can't set {min(reserved)}")
         turns = self.turns(messages, tools, system_prompt)
-        return self.render_turns(turns, tools, **variables | (request.chat_template_kwargs or {}))
+        return self.render_turns(turns, tools, **variables | switches | (request.chat_template_kwargs or {}))
 
     def _fill(self, template: str, prompt: str, system_prompt: str | None) -> str:
         if template == RAW_TEMPLATE:

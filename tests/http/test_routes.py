@@ -173,7 +173,7 @@ def test_top_logprobs_are_right_beside_a_mix(server):
         (ASK | {"guided_grammar": "a+"}, "guided_grammar"),
         (ASK | {"chat_template_kwargs": {"chat_template": "{{ 1 }}"}}, "chat_template_kwargs"),
         (ASK | {"max_completion_tokens": 3}, "max_completion_tokens: differs from max_tokens"),
-        (ASK | {"response_format": models.PERSON_FORMAT, "tools": [WEATHER]}, "response_format: can't be combined"),
+        (ASK | {"regex": "a", "tools": [WEATHER]}, "regex: can't be combined with tools"),
         (ASK | {"logprobs": True, "top_logprobs": -1}, "logprobs"),
         (ASK | {"chat_template": "{{ 1 }}"}, "chat_template"),
         ({"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}]}, "text"),

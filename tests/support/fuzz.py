@@ -56,6 +56,9 @@ FIELDS = {
     "dry_sequence_breakers": st.lists(texts, max_size=2),
     "xtc_probability": st.floats(0, 1),
     "xtc_threshold": st.floats(0, 1),
+    "thinking": st.booleans(),
+    "max_thinking_tokens": st.integers(-1, 3),
+    "include_reasoning": st.booleans(),
     "tool_choice": st.sampled_from(["auto", "none", "required", "weather"]),
 }
 

@@ -29,6 +29,7 @@ from tests.support.models import WEATHER
         ({"mix_alpha": 1}, "mix_alpha: needs mix_prompt"),
         ({"tools": [WEATHER], "token_healing": True}, "token_healing: can't be combined with tools"),
         ({"response_format": {"type": "json_object"}, "regex": "a"}, "regex: can't be combined"),
+        ({"response_format": {"type": "json_object"}, "tools": [WEATHER], "regex": "a"}, "regex: can't be combined"),
         ({"prompt": "é" * (2 * 2**20 + 1)}, "prompt: .*4 MiB"),
         ({"messages": [{"role": "user", "content": ""}] * 10_001}, "messages: .*10,000"),
         ({"stop": ["a"] * 65}, "stop: .*64"),
@@ -41,6 +42,11 @@ from tests.support.models import WEATHER
 def test_refusals_name_the_field_and_the_limit(fields, message):
     with pytest.raises(RequestError, match=f"^{message}"):
         Request(**{"prompt": "Hi"} | fields)
+
+
+def test_tools_and_a_response_format_go_together():
+    request = Request("Hi", tools=[WEATHER], response_format={"type": "json_object"})
+    assert request.offers_tools and request.wants_json
 
 
 def test_aliases():

@@ -1,0 +1,122 @@
+"""Splits a reply's tokens into its reasoning and its answer. A token costs the same however long the reply is."""
+
+import codecs
+from collections.abc import Mapping, Sequence
+
+from ..backend.protocol import DecodeParams, Phase, ThinkingFormat
+from .text import StringSet
+
+# Surrogates are in no decoded text, so a model that spells a marker out can't be taken to have written its token.
+_FIRST_SYMBOL = 0xD800
+# A reply that begins with more blanks than this is not about to think.
+_MOST_BLANKS = 32
+
+
+class Markers:
+    """A format's markers as the splitter sees them: each added token in one is a symbol of one character."""
+
+    def __init__(self, form: ThinkingFormat, added_tokens: Mapping[str, int]) -> None:
+        self.format = form
+        texts = (form.start, form.end, form.turn, form.answer)
+        names = [name for name in added_tokens if name.startswith(("<", "[")) and any(name in text for text in texts)]
+        self._by_name = {name: chr(_FIRST_SYMBOL + at) for at, name in enumerate(sorted(names, key=len, reverse=True))}
+        self.symbols = {added_tokens[name]: symbol for name, symbol in self._by_name.items()}
+        self.start, self.end, turn, answer = map(self.with_symbols, texts)
+        self.openings = tuple(filter(None, (self.start, turn, answer)))
+        self.ending = StringSet([self.end])
+        self.end_token = added_tokens.get(form.end)
+
+    def with_symbols(self, text: str) -> str:
+        for name, symbol in self._by_name.items():
+            text = text.replace(name, symbol)
+        return text
+
+    def spelt_out(self, text: str) -> str:
+        return text.translate({ord(symbol): name for name, symbol in self._by_name.items()})
+
+
+class Splitter:
+    """Thinking counts only at the start of a reply. The markers, and the blanks around them, are left out."""
+
+    def __init__(self, markers: Markers, pieces: Sequence[bytes], params: DecodeParams, phase: Phase) -> None:
+        self.markers = markers
+        self.phase = phase
+        self.held = ""
+        """Text that could still become a marker."""
+        self.reasoning_tokens = 0
+        self._pieces = pieces
+        self._params = params
+        self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
+        self._as_text = {ord(symbol): pieces[token].decode() for token, symbol in markers.symbols.items()}
+        self._held_tokens = 0
+        self._has_reasoned = False
+        self._blanks = ""
+
+    def ends_at(self, token: int) -> bool:
+        """Whether this token would end the reply. In some families, the one that ends a turn also closes thinking."""
+        if token not in self._params.end_tokens:
+            return False
+        closes = self.phase is Phase.THINKING and token == self.markers.end_token
+        return not closes or token in (self._params.request.stop_token_ids or ())
+
+    def push(self, token: int) -> tuple[str, str]:
+        """What the reasoning and the answer have gained."""
+        thinking = self.phase is Phase.THINKING
+        if symbol := self.markers.symbols.get(token):
+            self._utf8.reset()  # A budget can close the thinking in the middle of a character.
+        reasoning, answer = self._split(symbol or self._utf8.decode(self._pieces[token]))
+        if thinking and self.phase is Phase.THINKING:
+            self.reasoning_tokens += 1
+            self._held_tokens = self._held_tokens + 1 if self.held and not reasoning else 0
+        elif thinking:
+            self.reasoning_tokens -= self._held_tokens  # They turned out to spell the marker.
+            self._held_tokens = 0
+        return reasoning and self._trim(self._plain(reasoning)), answer and self._plain(answer)
+
+    def finish(self) -> tuple[str, str]:
+        """The held text, of a reply that ended in what could have become a marker."""
+        held, self.held = self.held, ""
+        if self.phase is Phase.THINKING:
+            return self._trim(self._plain(held)), ""
+        return "", held if held == self._plain(held) else ""
+
+    def _split(self, text: str) -> tuple[str, str]:
+        if self.phase is Phase.ANSWER:
+            return "", text
+        markers, reasoning = self.markers, ""
+        text, self.held = self.held + text, ""
+        while True:
+            if self.phase is Phase.THINKING:
+                if text == markers.start and not self._has_reasoned:  # The prompt has opened the block already.
+                    return reasoning, ""
+                inside, closed, text = text.partition(markers.end)
+                if not closed:
+                    cut = markers.ending.hold_from(inside)
+                    self.held = inside[cut:]
+                    return reasoning + inside[:cut], ""
+                reasoning += inside
+                self.phase = Phase.HEADER
+            rest = text.lstrip()
+            if opening := next(filter(rest.startswith, markers.openings), None):
+                self.phase = Phase.THINKING if opening == markers.start else Phase.HEADER
+                text = rest[len(opening) :]
+                continue
+            text = text if self.phase is Phase.START else rest
+            if len(text) - len(rest) <= _MOST_BLANKS and any(marker.startswith(rest) for marker in markers.openings):
+                self.held = text
+                return reasoning, ""
+            self.phase = Phase.ANSWER
+            return reasoning, text
+
+    def _plain(self, text: str) -> str:
+        """A marker's token that marks nothing here is like any other token."""
+        return text if text.isascii() else text.translate(self._as_text)
+
+    def _trim(self, text: str) -> str:
+        """Blanks wait until more reasoning follows them."""
+        text = text if self._has_reasoned else text.lstrip()
+        if not (body := text.rstrip()):
+            self._blanks += text
+            return ""
+        gained, self._blanks, self._has_reasoned = self._blanks + body, text[len(body) :], True
+        return gained

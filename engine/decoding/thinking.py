@@ -1,0 +1,167 @@
+"""Decodes a reply in two stages where it has to: the thinking freely and within its budget, then the answer.
+
+The second stage is a new request whose prompt ends with the thinking, so the prefix cache has nearly all of it.
+That needs nothing of the sampler, and so works on both model runners, in a mix and under speculation.
+"""
+
+from collections.abc import AsyncGenerator, Callable, Sequence
+from contextlib import aclosing
+from dataclasses import dataclass, replace
+
+from ..backend.protocol import Backend, DecodeParams, Logprobs, Phase, Step
+from .bans import BannedStrings, next_seed
+from .harmony import HarmonySplitter
+from .reasoning import Markers, Splitter
+
+
+@dataclass(frozen=True)
+class Thinking:
+    """The thinking of one request. All of its choices share this."""
+
+    markers: Markers
+    pieces: Sequence[bytes]
+    phase: Phase  # Where the prompt leaves off.
+    prompt_lengths: Sequence[int]  # Each prompt's length without `answer_prefix`. The thinking goes there.
+    encode: Callable[[str], list[int]]
+    bans: BannedStrings | None = None
+
+    def splitter(self, params: DecodeParams) -> Splitter:
+        kind = HarmonySplitter if self.markers.format.channels else Splitter
+        return kind(self.markers, self.pieces, params, self.phase)
+
+    def decode(
+        self, backend: Backend, params: DecodeParams, begin_answer: Callable[[], object]
+    ) -> AsyncGenerator[Step, None]:
+        """Like `Backend.tokens`. Once `begin_answer` has been called, every token is the answer's own text."""
+        has_budget = params.request.thinking_budget is not None
+        if _is_dictated(params) or self.bans or has_budget or self.markers.end_token in params.end_tokens:
+            return self._in_stages(backend, params, begin_answer)
+        return backend.tokens(params)
+
+    async def _in_stages(
+        self, backend: Backend, params: DecodeParams, begin_answer: Callable[[], object]
+    ) -> AsyncGenerator[Step, None]:
+        request, header, dictated = params.request, self.markers.format.answer, _is_dictated(params)
+        constrained = dictated or self.bans is not None
+        free = replace(
+            params,
+            request=request.model_copy(update={"allowed_token_ids": None}),
+            sequences=[ids[:length] for ids, length in zip(params.sequences, self.prompt_lengths, strict=True)],
+            schema=None,
+            first_tokens=None,
+        )
+        written: list[int] = []
+        watcher = _Watcher(self.splitter(params), params, request.thinking_budget, constrained)
+        # A tool call has a header of its own, so the model gets one chance to choose a header.
+        for chooses_header in (bool(header) and request.offers_tools and not dictated, False):
+            async with aclosing(backend.tokens(self._after(written, free))) as steps:
+                async for step in steps:
+                    if (kept := watcher.push(step)).tokens:
+                        written += kept.tokens
+                        yield kept
+                    if watcher.closing is not None:
+                        break
+            if (closing := watcher.finish()) is None:
+                return
+            if tokens := self.encode(closing + ("" if chooses_header else header))[: params.max_tokens - len(written)]:
+                written += tokens
+                yield _forced(tokens, request.logprobs)
+            if len(written) >= params.max_tokens:
+                return
+            if constrained or not chooses_header:
+                break
+            budget = None if request.thinking_budget is None else 0
+            watcher = _Watcher(replace(self, phase=Phase.START).splitter(params), params, budget, constrained)
+        if dictated:
+            begin_answer()
+        params = self._after(written, params)
+        async with aclosing(self.bans.decode(backend, params) if self.bans else backend.tokens(params)) as steps:
+            async for step in steps:
+                yield step
+
+    def _after(self, written: list[int], params: DecodeParams) -> DecodeParams:
+        """`DecodeParams.written` won't do here, because a grammar would be made to accept those tokens."""
+        if not written:
+            return params
+        prompts = zip(params.sequences, self.prompt_lengths, strict=True)
+        return replace(
+            params,
+            sequences=[[*ids[:length], *written, *ids[length:]] for ids, length in prompts],
+            max_tokens=params.max_tokens - len(written),
+            min_tokens=max(0, params.min_tokens - len(written)),
+            seed=next_seed(params.seed),
+        )
+
+
+class _Watcher:
+    """Passes the first stage's tokens on, up to the point where the second stage must take over."""
+
+    def __init__(self, splitter: Splitter, params: DecodeParams, budget: int | None, constrained: bool) -> None:
+        """With `constrained`, no token of the answer may come from this stage."""
+        self.closing: str | None = None
+        """Set at that point, to the text that closes the thinking."""
+        self._splitter = splitter
+        self._params = params
+        self._budget = budget
+        self._constrained = constrained
+        self._ended = False
+        # Tokens from before the thinking, which are dropped if the model answers without any.
+        self._tokens: list[int] = []
+        self._logprobs: list[Logprobs] = []
+
+    def push(self, step: Step) -> Step:
+        count = 0
+        for index, token in enumerate(step.tokens):
+            if self._keeps(token):
+                self._tokens.append(token)
+                self._logprobs += step.logprobs[index : index + 1]
+                undecided = self._splitter.phase is not Phase.THINKING and self.closing is None and not self._ended
+                count = count if self._constrained and undecided else len(self._tokens)
+            if self.closing is not None:
+                break
+        kept = Step(self._tokens[:count], self._logprobs[:count])
+        del self._tokens[:count], self._logprobs[:count]
+        return kept
+
+    def finish(self) -> str | None:
+        """The closing text, or None if the reply is over."""
+        return "" if self.closing is None and self._tokens else self.closing
+
+    def _keeps(self, token: int) -> bool:
+        splitter = self._splitter
+        thinking, begun = splitter.phase is Phase.THINKING, splitter.held
+        if splitter.ends_at(token):
+            self._ended = not self._constrained or token in (self._params.request.stop_token_ids or ())
+            if not self._ended:  # The caller was promised an answer of a certain form.
+                self.closing = self._closing(begun) if thinking else ""
+            return self._ended
+        splitter.push(token)
+        if splitter.phase is Phase.THINKING:
+            if self._budget is not None and splitter.reasoning_tokens >= self._budget:
+                self.closing = self._closing(splitter.held)
+        elif thinking and (self._constrained or token in self._params.end_tokens):
+            # A token that ends a spelt-out marker may also begin the answer, so the marker's rest takes its place.
+            is_marker = token == splitter.markers.end_token
+            self.closing = self._closing(splitter.markers.end if is_marker else begun)
+            return is_marker
+        elif self._constrained and splitter.phase is Phase.ANSWER:
+            self.closing = ""
+            return False
+        return True
+
+    def _closing(self, begun: str) -> str:
+        """`begun` is as much of the end marker as has been written."""
+        markers = self._splitter.markers
+        return markers.spelt_out(markers.end[len(begun) :]) + markers.format.gap + markers.format.turn
+
+
+def _is_dictated(params: DecodeParams) -> bool:
+    """Whether the request says how the answer must begin."""
+    return bool(params.schema or params.request.answer_prefix or params.request.allowed_token_ids)
+
+
+def _forced(tokens: list[int], alternatives: int | None) -> Step:
+    """Tokens that the model had no choice about."""
+    if alternatives is None:
+        return Step(tokens)
+    return Step(tokens, [Logprobs(token, 0.0, 1, [(token, 0.0)][:alternatives]) for token in tokens])

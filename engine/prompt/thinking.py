@@ -1,0 +1,71 @@
+"""The prompt's part in thinking: turning it on or off, and telling whether the prompt has opened the block."""
+
+import re
+from contextlib import suppress
+
+from ..backend.protocol import Phase, ThinkingFormat
+from ..errors import RequestError
+from ..limits import Json
+from ..request import THINKING_SWITCHES, Request
+from .chat_template import ChatTemplate
+
+_QUESTION = {"role": "user", "content": "@question"}
+_THOUGHT_OUT = {"role": "assistant", "content": "@answer", "reasoning_content": "@reasoning", "thinking": "@reasoning"}
+
+
+class ThinkingTemplate:
+    """What a chat template does about thinking, found by rendering samples."""
+
+    def __init__(self, template: ChatTemplate, form: ThinkingFormat | None) -> None:
+        self._template = template
+        on, off = (self._sample([_QUESTION], **dict.fromkeys(THINKING_SWITCHES, value)) for value in (True, False))
+        self._has_switch = on != off
+        self.format = form and form._replace(gap=self._gap(form, off))
+
+    def variables(self, request: Request) -> Json:
+        """The template's variables for the request's `thinking`."""
+        if request.thinking and not (self.format or self._has_switch):
+            problem = "is true, but this model is not known to think. If it does, set SPOUT_REASONING_PARSER"
+            raise RequestError("thinking", problem)
+        thinking = False if request.thinking_budget == 0 else request.thinking
+        return {} if thinking is None else dict.fromkeys(THINKING_SWITCHES, thinking)
+
+    def begin_reply(self, prompt: str, request: Request) -> tuple[str, Phase]:
+        """The rendered prompt, with its thinking closed if the request wants none, and where the reply begins."""
+        form = self.format
+        # Text that a caller has laid out is continued as it stands, unless the request speaks of thinking.
+        if not form or not (request.is_chat or request.thinking or request.max_thinking_tokens is not None):
+            return prompt, Phase.ANSWER
+        phase = _phase(prompt, request, form)
+        # Some templates know the tags though their model never thinks. If it does begin to, the budget stops it.
+        may_not_think = phase is Phase.START and not form.turn
+        if phase is Phase.ANSWER or may_not_think or request.thinking_budget != 0:
+            return prompt, phase
+        line = "\n" if "\n" in form.gap else ""
+        prompt += (form.start if phase is Phase.START else "") + line + form.end + form.gap + form.turn
+        # A tool call has a header of its own, so the model must be left to choose one.
+        return (prompt, Phase.START) if form.answer and request.offers_tools else (prompt + form.answer, Phase.ANSWER)
+
+    def _gap(self, form: ThinkingFormat, switched_off: str) -> str:
+        """The blanks that the template writes after the thinking."""
+        answered = self._sample([_QUESTION, _THOUGHT_OUT], add_generation_prompt=False)
+        end = re.escape(form.end)
+        found = re.search(rf"@reasoning\s*{end}(\s*)", answered) or re.search(rf"{end}(\s*)\Z", switched_off)
+        return found[1] if found else "\n\n" if form.end == "</think>" else ""
+
+    def _sample(self, turns: list[Json], **variables: bool) -> str:
+        with suppress(RequestError):
+            return self._template.render(turns, None, **variables)
+        return ""
+
+
+def _phase(prompt: str, request: Request, form: ThinkingFormat) -> Phase:
+    if request.is_chat and request.continue_final_message:
+        last = request.messages[-1] if request.messages and not request.prompt else None
+        text = last.content.lstrip() if last and last.role == "assistant" else ""
+        return Phase.THINKING if text.startswith(form.start) and form.end not in text else Phase.ANSWER
+    # Only the prompt's end is the template's own. A marker further back may be the caller's text.
+    tail = prompt.rstrip()
+    if tail.endswith(form.start):
+        return Phase.THINKING
+    return Phase.ANSWER if tail.endswith(form.answer or form.end) else Phase.START

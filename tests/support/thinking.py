@@ -1,0 +1,176 @@
+"""Thinking models without their weights: each family's markers in a real tokenizer, and scripted replies."""
+
+import asyncio
+from contextlib import contextmanager
+from copy import deepcopy
+from functools import cache
+from typing import NamedTuple
+from unittest.mock import patch
+
+from engine import Engine, Request, Settings, Stream
+from engine.backend.protocol import Grammar, Logprobs, Step
+from engine.model import Model
+from engine.stream import join
+
+from .models import SMALL, mistral_tokenizer, smol_tokenizer
+
+SMOLLM3 = "HuggingFaceTB/SmolLM3-3B"
+# ChatML that drops old thinking, and has a switch for the new.
+SWITCHED = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n"
+    "{{ m.content.split('</think>')[-1] if m.role == 'assistant' else m.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n"
+    "{% if enable_thinking is false %}<think>\n\n</think>\n\n{% endif %}{% endif %}"
+)
+OPENED = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n<think>\n{% endif %}"
+)
+_CHANNELS = (
+    "<|start|>system<|message|>Effort: {{ reasoning_effort }} {{ tools | tojson if tools }}<|end|>"
+    "{% for m in messages %}{% if m.role != 'assistant' %}<|start|>{{ m.role }}<|message|>{{ m.content }}<|end|>"
+    "{% else %}{% if m.thinking %}<|start|>assistant<|channel|>analysis<|message|>{{ m.thinking }}<|end|>{% endif %}"
+    "<|start|>assistant<|channel|>final<|message|>{{ m.content }}{{ '<|return|>' if loop.last else '<|end|>' }}"
+    "{% endif %}{% endfor %}{% if add_generation_prompt %}<|start|>assistant{% endif %}"
+)
+_ONE_CLOSER = (
+    "{% for m in messages %}{% if m.thinking %}<|begin|>assistant<|think|>{{ m.thinking }}<|end|>{% endif %}"
+    "<|begin|>{{ m.role }}<|content|>{{ m.content }}<|end|>{% endfor %}"
+    "{% if add_generation_prompt %}<|begin|>assistant{% endif %}"
+)
+_BRACKETS = (
+    "{% for m in messages %}{% if m.role == 'user' %}[INST]{{ m.content }}[/INST]{% else %}"
+    "{% if m.thinking %}[THINK]{{ m.thinking }}[/THINK]{% endif %}{{ m.content }}</s>{% endif %}{% endfor %}"
+)
+
+
+class Family(NamedTuple):
+    """A reply is `opening`, reasoning, `closing`, an answer and `end`. Without thinking it begins with `header`."""
+
+    template: str | None
+    opening: str
+    closing: str
+    end: str = "<|im_end|>"
+    header: str = ""
+    added: tuple[str, ...] = ()
+    special: bool = True
+
+    def reply(self, reasoning, answer):
+        return self.opening + reasoning + self.closing + answer + self.end
+
+
+_TAGS = {"added": ("<think>", "</think>"), "special": False}
+_FINAL = "<|channel|>final<|message|>"
+FAMILIES = {
+    "smollm3": Family(None, "<think>\n", "</think>\n"),
+    "qwen3": Family(SWITCHED, "<think>\n", "</think>\n\n", **_TAGS),
+    "r1": Family(OPENED, "", "</think>\n\n", **_TAGS),
+    "spelt out": Family(SWITCHED, "<think>\n", "</think>\n\n"),
+    "mistral": Family(_BRACKETS, "[THINK]", "[/THINK]", "</s>", added=("[INST]", "[/INST]", "[THINK]", "[/THINK]")),
+    "solar": Family(
+        _ONE_CLOSER,
+        *("<|think|>", "<|end|><|begin|>assistant<|content|>", "<|end|>", "<|content|>"),
+        added=("<|begin|>", "<|think|>", "<|content|>", "<|end|>"),
+    ),
+    "gpt-oss": Family(
+        _CHANNELS,
+        *("<|channel|>analysis<|message|>", "<|end|><|start|>assistant" + _FINAL, "<|return|>", _FINAL),
+        added=("<|start|>", "<|end|>", "<|channel|>", "<|message|>", "<|constrain|>", "<|return|>", "<|call|>"),
+    ),
+}
+
+
+@cache
+def tokenizer_of(name):
+    from transformers import AutoTokenizer
+
+    if name == "plain":
+        return smol_tokenizer()
+    if name == "smollm3":
+        return AutoTokenizer.from_pretrained(SMOLLM3)
+    family, tokenizer = FAMILIES[name], deepcopy(mistral_tokenizer() if name == "mistral" else smol_tokenizer())
+    tokenizer.add_tokens(list(family.added), special_tokens=family.special)
+    tokenizer.chat_template = family.template
+    return tokenizer
+
+
+@cache
+def model_of(name, **settings):
+    return Model(Settings(model=SMALL, **settings), tokenizer_of(name), len(tokenizer_of(name)), ())
+
+
+class Scripted:
+    """A `Backend` that gives the next of `replies` to each request, `sizes` tokens at a step and then one."""
+
+    context = 4096
+    busy = False
+    progress = 0
+
+    def __init__(self, model, *replies, sizes=()):
+        encode = model.prompter.encode_continuation
+        self._replies = [encode(reply) if isinstance(reply, str) else reply for reply in replies]
+        self._sizes = sizes
+        self.calls = []
+        self.running = 0
+
+    async def tokens(self, params):
+        script = self._replies[min(len(self.calls), len(self._replies) - 1)][len(params.written) : params.max_tokens]
+        assert params.min_tokens <= params.max_tokens > 0
+        self.calls.append(params)
+        last = next((at for at, token in enumerate(script) if token in params.end_tokens), len(script))
+        script, sizes = script[: last + 1], iter(self._sizes)
+        self.running += 1
+        try:
+            while script:
+                size = next(sizes, 1)
+                tokens, script = script[:size], script[size:]
+                wanted = params.request.logprobs is not None
+                yield Step(tokens, [Logprobs(token, -1.0, 2, []) for token in tokens if wanted])
+                await asyncio.sleep(0)
+        finally:
+            self.running -= 1
+
+    async def compile_grammar(self, constraint, answer_prefix):
+        return Grammar(constraint, [])
+
+    def check(self, request):
+        """Nothing is refused."""
+
+    def halt(self, reason):
+        """There is no process to end."""
+
+    async def close(self):
+        """There is nothing to release."""
+
+
+def reply_chunks(model, backend, **fields):
+    """Every chunk of one reply, as a reader that keeps up gets them."""
+    model.backend = backend
+
+    async def generate():
+        prepared = model.prepare(Request(**{"prompt": "Hi"} | fields))
+        await model.compile(prepared)
+        stream, chunks = Stream(), []
+        stream.watch(lambda: chunks.append(stream.poll()))
+        stream.finish(await model.generate(prepared, 0, stream, 0, lambda: None))
+        return list(filter(None, chunks))
+
+    return asyncio.run(generate())
+
+
+def ask(name, *replies, sizes=(), **fields):
+    """The whole reply, and what the backend was asked for."""
+    model = model_of(name)
+    backend = Scripted(model, *replies, sizes=sizes)
+    chunks = reply_chunks(model, backend, **fields)
+    assert all(chunk.text or chunk.reasoning for chunk in chunks[:-1]) and not backend.running
+    return join(chunks), backend.calls
+
+
+@contextmanager
+def scripted_engines(name, *replies):
+    """In this block, each `Engine` has this family's tokenizer and these replies."""
+    model = model_of(name)
+    model.backend = Scripted(model, *replies)
+    with patch.object(Engine, "_load", lambda *_: model):
+        yield model.backend
