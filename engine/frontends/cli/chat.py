@@ -9,6 +9,7 @@ from ...errors import RequestError
 from ...limits import Json
 from ...request import Request
 from ...settings import Settings
+from .printer import ReplyPrinter
 
 
 def chat(settings: Settings, fields: Json) -> int:
@@ -44,10 +45,10 @@ def chat(settings: Settings, fields: Json) -> int:
 
 def _show_answer(engine: Engine, request: Request) -> str:
     """Print an answer until it ends or Ctrl-C stops it, and return as much as was shown."""
-    shown = []
+    shown, printer = [], ReplyPrinter()
     with suppress(KeyboardInterrupt), engine.stream(request) as stream:
         for chunk in stream:
             shown.append(str(chunk))
-            print(chunk, end="", flush=True)
+            printer.show(chunk)
     print("\n", flush=True)
     return "".join(shown)

@@ -33,7 +33,7 @@ def _add_flags(parser: argparse.ArgumentParser, title: str, model: Any, skip: st
         if name == skip:
             continue
         options: Json = {"metavar": "JSON" if name in (*_JSON_FIELDS, "engine_args") else name.split("_")[-1].upper()}
-        if field.annotation is bool:
+        if field.annotation in (bool, bool | None):
             options = {"action": argparse.BooleanOptionalAction}
         elif name in _REPEATED:
             options = {"action": "append", "metavar": "TEXT"}

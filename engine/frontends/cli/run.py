@@ -8,6 +8,7 @@ from ...limits import Json
 from ...outputs import Summary
 from ...request import Request
 from ...settings import Settings
+from .printer import ReplyPrinter
 
 
 def run(settings: Settings, fields: Json, as_json: bool) -> int:
@@ -15,8 +16,12 @@ def run(settings: Settings, fields: Json, as_json: bool) -> int:
     as_json = as_json or request.wants_token_details
     # Compiling and capturing CUDA graphs takes longer than one answer gains from them.
     with Engine(settings, engine_args={"enforce_eager": True} | settings.engine_args) as engine:
+        printer = ReplyPrinter()
         for chunk in engine.stream(request):
-            print(json.dumps(chunk.to_json()) if as_json else chunk, end="\n" if as_json else "", flush=True)
+            if as_json:
+                print(json.dumps(chunk.to_json()), flush=True)
+            else:
+                printer.show(chunk)
         if chunk.summary:
             # The line break goes to stderr, so that stdout holds exactly the answer.
             print(("" if as_json else "\n") + describe(chunk.summary), file=sys.stderr)
@@ -25,8 +30,9 @@ def run(settings: Settings, fields: Json, as_json: bool) -> int:
 
 def describe(summary: Summary) -> str:
     dropped = f", {summary.dropped_messages} old messages dropped" if summary.dropped_messages else ""
+    reasoning = f" ({summary.reasoning_tokens} of reasoning)" if summary.reasoning_tokens else ""
     return (
-        f"[{summary.finish_reason}: {summary.prompt_tokens} tokens in, {summary.completion_tokens} out, "
+        f"[{summary.finish_reason}: {summary.prompt_tokens} tokens in, {summary.completion_tokens} out{reasoning}, "
         f"first after {summary.time_to_first_token:.2f} s, {summary.tokens_per_second:.1f} tokens/s, "
         f"seed {summary.seed}{dropped}]"
     )

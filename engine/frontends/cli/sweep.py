@@ -48,13 +48,18 @@ def sweep(settings: Settings, fields: Json, as_json: bool) -> int:
     return 0
 
 
+def _shown(answer: Chunk) -> str:
+    """Columns have no room for reasoning, which --json gives."""
+    return f"[{answer.summary.warning}]" if answer.summary and answer.summary.warning else answer.text
+
+
 def side_by_side(answers: dict[float, Chunk], width: int) -> str:
     """Columns, in as many bands as the width needs."""
     across = max(1, min(len(answers), (width + len(_GUTTER)) // (_MIN_COLUMN + len(_GUTTER))))
     column = (width + len(_GUTTER)) // across - len(_GUTTER)
     columns = [
         [f"alpha {alpha:g}", "-" * column]
-        + [line for paragraph in answer.text.splitlines() for line in textwrap.wrap(paragraph, column) or [""]]
+        + [line for paragraph in _shown(answer).splitlines() for line in textwrap.wrap(paragraph, column) or [""]]
         for alpha, answer in answers.items()
     ]
     bands = (zip_longest(*columns[start : start + across], fillvalue="") for start in range(0, len(columns), across))

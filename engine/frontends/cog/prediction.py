@@ -11,7 +11,7 @@ from cog.input import FieldInfo
 from ...core import Engine
 from ...errors import SpoutError
 from ...limits import Json
-from ...outputs import Chunk
+from ...outputs import Chunk, as_text
 from ...request import ALIASES, Request
 from ...stream import Stream, join
 from ..openai.shapes import Reply
@@ -73,7 +73,7 @@ def _with_metrics(stream: Stream, record_metric: Callable[[str, object], object]
 
 
 def _as_text(chunks: Iterator[Chunk]) -> Iterator[str]:
-    for text in map(str, chunks):
+    for text in as_text(chunks):
         if text.startswith(("https:", "data:")):  # Replicate's client would take the chunk for a file.
             yield text[0]
             text = text[1:]

@@ -4,6 +4,7 @@ from typing import Any
 
 from ...errors import RequestError
 from ...limits import Json, parse_json
+from ...request import THINKING_SWITCHES
 
 _STRUCTURED_OUTPUTS = {"json": "guided_json", "regex": "guided_regex", "choice": "guided_choice"}
 # SillyTavern sends every sampler's settings. They mean nothing while all of the fields on the left are off.
@@ -13,6 +14,8 @@ _SETTINGS_OF = {
     ("mirostat", "mirostat_mode"): ("mirostat_tau", "mirostat_eta"),
 }
 _BANNED = -100
+# Templates that take an effort know no level below low.
+_EFFORTS = {"minimal": "low"} | {level: level for level in ("low", "medium", "high", "xhigh", "max")}
 
 
 def in_our_forms(body: Json) -> Json:
@@ -29,6 +32,8 @@ def in_our_forms(body: Json) -> Json:
     _unwrap_structured_outputs(body)
     _merge_token_bans(body)
     _guidance_as_mix(body)
+    _unwrap_thinking(body)
+    _thinking_as_variables(body)
     return body
 
 
@@ -62,3 +67,38 @@ def _guidance_as_mix(body: Json) -> None:
         isinstance(scale, int | float) and body.get("negative_prompt") and not body.keys() & {"messages", "mix_prompt"}
     ):
         body |= {"mix_prompt": body.pop("negative_prompt"), "mix_alpha": 1 - body.pop(name)}
+
+
+def _unwrap_thinking(body: Json) -> None:
+    """`thinking` can be an object as in Anthropic's API, and `reasoning` one as on OpenRouter."""
+    flat: Json = {}
+    if isinstance(body.get("thinking"), dict):
+        options = body.pop("thinking")
+        flat = {"max_thinking_tokens": options.get("budget_tokens")}
+        flat["enable_thinking"] = options["type"] != "disabled" if options.get("type") else None
+    if isinstance(body.get("reasoning"), dict):
+        options = body.pop("reasoning")
+        names = {"effort": "reasoning_effort", "max_tokens": "max_thinking_tokens", "enabled": "enable_thinking"}
+        flat |= {name: options[key] for key, name in names.items() if key in options}
+        flat["include_reasoning"] = False if options.get("exclude") else None
+    body |= {name: value for name, value in flat.items() if body.get(name) is None and value is not None}
+
+
+def _thinking_as_variables(body: Json) -> None:
+    """Clients ask any model for an effort, so that goes to the chat template, which is free to ignore it."""
+    variables: Json = {}
+    wanted = None
+    if isinstance(effort := body.get("reasoning_effort"), str) and effort in (*_EFFORTS, "none"):
+        wanted = body.pop("reasoning_effort") != "none"
+        variables = {"reasoning_effort": _EFFORTS[effort]} if wanted else {}
+    if isinstance(body.get("enable_thinking"), bool):
+        wanted = body.pop("enable_thinking")
+    name = "template_vars" if body.get("chat_template_kwargs") is None else "chat_template_kwargs"
+    if wanted is None or not isinstance(given := body.get(name) or {}, dict):
+        return
+    if body.get("thinking") is None and given.keys().isdisjoint(THINKING_SWITCHES):
+        if wanted:
+            variables |= dict.fromkeys(THINKING_SWITCHES, True)
+        else:
+            body["thinking"] = False
+    body["chat_template_kwargs"] = variables | given or None

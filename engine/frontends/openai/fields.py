@@ -29,6 +29,7 @@ _OTHER_NAMES = {
     **dict.fromkeys(("min_new_tokens", "min_length"), "min_tokens"),
     **dict.fromkeys(("random_seed", "sampler_seed"), "seed"),
     **dict.fromkeys(("guided_regex", "regex_pattern"), "regex"),
+    **dict.fromkeys(("thinking_token_budget", "thinking_budget", "thinking_budget_tokens"), "max_thinking_tokens"),
     "guided_choice": "choices",
     "bad_words": "banned_strings",
     "response_prefix": "answer_prefix",
@@ -42,7 +43,7 @@ _SCHEMA_NAMES = ("guided_json", "json_schema")
 _HINTS = {
     *("user", "metadata", "store", "safety_identifier", "service_tier", "request_id", "priority", "extra_headers"),
     *("prompt_cache_key", "prompt_cache_retention", "cache_prompt", "keep_alive", "timeout", "prediction"),
-    *("reasoning_effort", "verbosity", "include_reasoning"),
+    "verbosity",
     *("api_type", "api_server", "legacy_api", "truncation_length", "num_ctx", "n_probs", "speculative_ngram"),
 }
 # Values that turn off a sampler that we lack. For all others, that is 0 or false.
@@ -99,6 +100,8 @@ def sort_fields(body: Json) -> tuple[Json, list[str]]:
     # To llama.cpp and its clients, -1 means no limit.
     limits = [name for name in served if ALIASES.get(name, name) == "max_new_tokens"]
     served |= {name: 2**31 for name in limits if served[name] == -1}
+    if served.get("max_thinking_tokens") == -1:
+        del served["max_thinking_tokens"]
     _log_once(ignored)
     return served, ignored
 

@@ -4,12 +4,12 @@ import json
 import secrets
 import time
 from collections.abc import AsyncGenerator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from ...compat import released_names
 from ...errors import ContextLengthError, RequestError, SpoutError
 from ...limits import Json
-from ...outputs import Chunk
+from ...outputs import Chunk, ThinkTags
 from .calls import CompletionCall, Options
 from .logprobs import LogprobShapes
 
@@ -29,6 +29,8 @@ class _Choice:
     offset: int = 0
     prompt_tokens: int = 0
     completion_tokens: int = 0
+    reasoning_tokens: int = 0
+    tags: ThinkTags = field(default_factory=ThinkTags)
 
 
 class Reply:
@@ -85,6 +87,9 @@ class Reply:
         if reason == "tool_calls" and self._call and self._call.requests[0].named_tool:
             reason = "stop"  # As in OpenAI's API.
         choice: Json = {"index": index, "finish_reason": reason, "stop_reason": chunk.stop_reason, "logprobs": None}
+        if summary:
+            state.reasoning_tokens = summary.reasoning_tokens
+            choice |= {"warning": summary.warning} if summary.warning else {}
         if chunk.token_ids and self._options.return_token_ids:
             choice["token_ids"] = chunk.token_ids
         choice |= self._message(chunk, state, key) if self._chat else self._text(chunk, state, index)
@@ -93,12 +98,14 @@ class Reply:
 
     def _message(self, chunk: Chunk, state: _Choice, key: str) -> Json:
         message: Json = {"content": chunk.text} if state.opened else {"role": "assistant", "content": chunk.text}
+        if chunk.reasoning:  # Clients are divided over its name.
+            message["reasoning"] = message["reasoning_content"] = chunk.reasoning
         if chunk.tool_calls:
             message["tool_calls"] = [{"index": i} | call.model_dump() for i, call in enumerate(chunk.tool_calls)]
         return {key: message, "logprobs": self._shapes.for_chat(chunk.logprobs)} if chunk.logprobs else {key: message}
 
     def _text(self, chunk: Chunk, state: _Choice, index: int) -> Json:
-        text, positions = chunk.text, chunk.logprobs
+        text, positions = state.tags.before(chunk) + chunk.text, chunk.logprobs
         part = self._about_prompt(chunk)
         if self._call and self._call.echo_only:
             text, positions, state.completion_tokens = "", (), 0
@@ -113,7 +120,10 @@ class Reply:
     def _usage(self, choices: list[_Choice]) -> Json:
         prompt = sum(choice.prompt_tokens for choice in choices[:: self._options.n])  # A prompt counts once.
         completion = sum(choice.completion_tokens for choice in choices)
-        return {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}
+        usage: Json = {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}
+        if reasoning := sum(choice.reasoning_tokens for choice in choices):
+            usage["completion_tokens_details"] = {"reasoning_tokens": reasoning}
+        return usage
 
 
 def event(data: Json) -> str:

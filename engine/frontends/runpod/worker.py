@@ -17,6 +17,7 @@ from typing import Any
 from ...core import Engine
 from ...errors import EngineError, SetupError, SpoutError
 from ...limits import Json
+from ...outputs import as_text
 from ..lifecycle import LAST_WORDS_SECONDS, STOP_SIGNALS
 from ..openai.api import OpenAI
 from .inputs import simple_request, worker_vllm_call, worker_vllm_settings
@@ -44,7 +45,7 @@ def simple_handler(engine: Engine) -> Callable[[Json], Awaitable[str | Json]]:
             request = simple_request(job.get("input"))
             answer = await engine.agenerate(request)
             if not request.wants_token_details:
-                return str(answer)
+                return "".join(as_text([answer]))
             _check_result(len(json.dumps(result := answer.to_json())))
             return result
         except SpoutError as error:
