@@ -15,7 +15,7 @@ from .backend.vllm.startup import Startup
 from .compat import released_names
 from .decoding.answer import Answer, token_logprobs
 from .decoding.bans import BannedStrings
-from .decoding.harmony import CALL_END, HarmonyToolParser
+from .decoding.harmony import CALL_END, HarmonyOutputFormat
 from .decoding.heal import HealingPrefix, remove_last_token
 from .decoding.output_format import OutputFormat
 from .decoding.reasoning import Markers
@@ -86,7 +86,7 @@ class Model:
             self.check_token_ids(field, getattr(request, field) or ())
         self.backend.check(request)
         if self._harmony and request.offers_tools:
-            output_format = OutputFormat(request, HarmonyToolParser())
+            output_format: OutputFormat = HarmonyOutputFormat(request)
         else:
             output_format = output_format_for(request, self.tool_parser, self.tokenizer)
         model_input = self.prompter.prepare(request, self.backend.context)

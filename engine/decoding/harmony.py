@@ -4,8 +4,10 @@ import json
 import re
 from collections.abc import Sequence
 
-from ..backend.protocol import DecodeParams, Phase
+from ..backend.protocol import Constraint, DecodeParams, Phase
 from ..limits import Json
+from ..request import Request
+from .output_format import OutputFormat
 from .reasoning import Markers, Splitter
 
 CALL_END = "<|call|>"
@@ -50,6 +52,7 @@ class HarmonySplitter(Splitter):
         header, self.held, self.phase = self.held, "", Phase.ANSWER
         recipient = _RECIPIENT.search(header)
         if recipient and recipient[1] and self._params.request.offers_tools:
+            self.calling = True
             return _CALL + recipient[2] + _MESSAGE
         # A message to a tool that nobody offered, such as the browser that it was trained with, is no answer.
         if recipient or header.partition(self._channel)[2].lstrip().startswith("analysis"):
@@ -72,3 +75,23 @@ class HarmonyToolParser:
         for _, arguments in calls:
             json.loads(arguments)  # It raises ValueError for a call that was cut short.
         return text, calls
+
+
+def calls_or_json(request: Request) -> bool:
+    """Whether the model chooses between a tool call and text that fits `response_format`."""
+    return request.offers_tools and request.wants_json and request.tool_choice in (None, "", "auto")
+
+
+class HarmonyOutputFormat(OutputFormat):
+    """For a request with tools. A call has a channel of its own, so a schema need only constrain the final one."""
+
+    def __init__(self, request: Request) -> None:
+        self._final: OutputFormat | None = None
+        if calls_or_json(request):
+            self._final = OutputFormat(request.model_copy(update={"tools": None}), None)
+            request = request.model_copy(update={"response_format": None})
+        super().__init__(request, HarmonyToolParser())
+
+    @property
+    def constraint(self) -> Constraint | None:
+        return self._final.constraint if self._final else super().constraint

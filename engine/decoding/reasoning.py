@@ -44,6 +44,8 @@ class Splitter:
         self.held = ""
         """Text that could still become a marker."""
         self.reasoning_tokens = 0
+        self.calling = False
+        """Whether a header has begun a tool call."""
         self._pieces = pieces
         self._params = params
         self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")

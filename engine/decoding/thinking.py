@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 
 from ..backend.protocol import Backend, DecodeParams, Logprobs, Phase, Step
 from .bans import BannedStrings, next_seed
-from .harmony import HarmonySplitter
+from .harmony import HarmonySplitter, calls_or_json
 from .reasoning import Markers, Splitter
 
 
@@ -43,6 +43,9 @@ class Thinking:
     ) -> AsyncGenerator[Step, None]:
         request, header, dictated = params.request, self.markers.format.answer, _is_dictated(params)
         constrained = dictated or self.bans is not None
+        free_calls = (
+            self.markers.format.channels and calls_or_json(request) and not (self.bans or request.answer_prefix)
+        )
         free = replace(
             params,
             request=request.model_copy(update={"allowed_token_ids": None}),
@@ -51,9 +54,10 @@ class Thinking:
             first_tokens=None,
         )
         written: list[int] = []
-        watcher = _Watcher(self.splitter(params), params, request.thinking_budget, constrained)
+        splitter, budget = self.splitter(params), request.thinking_budget
         # A tool call has a header of its own, so the model gets one chance to choose a header.
-        for chooses_header in (bool(header) and request.offers_tools and not dictated, False):
+        for may_call in (bool(header) and request.offers_tools, False):
+            watcher = _Watcher(splitter, params, budget, constrained, free_calls)
             async with aclosing(backend.tokens(self._after(written, free))) as steps:
                 async for step in steps:
                     if (kept := watcher.push(step)).tokens:
@@ -63,15 +67,15 @@ class Thinking:
                         break
             if (closing := watcher.finish()) is None:
                 return
+            chooses_header = may_call and (not dictated or (free_calls and splitter.phase is Phase.THINKING))
             if tokens := self.encode(closing + ("" if chooses_header else header))[: params.max_tokens - len(written)]:
                 written += tokens
                 yield _forced(tokens, request.logprobs)
             if len(written) >= params.max_tokens:
                 return
-            if constrained or not chooses_header:
+            if self.bans or not chooses_header:
                 break
-            budget = None if request.thinking_budget is None else 0
-            watcher = _Watcher(replace(self, phase=Phase.START).splitter(params), params, budget, constrained)
+            splitter, budget = replace(self, phase=Phase.START).splitter(params), None if budget is None else 0
         if dictated:
             begin_answer()
         params = self._after(written, params)
@@ -96,16 +100,20 @@ class Thinking:
 class _Watcher:
     """Passes the first stage's tokens on, up to the point where the second stage must take over."""
 
-    def __init__(self, splitter: Splitter, params: DecodeParams, budget: int | None, constrained: bool) -> None:
-        """With `constrained`, no token of the answer may come from this stage."""
+    def __init__(
+        self, splitter: Splitter, params: DecodeParams, budget: int | None, constrained: bool, free_calls: bool
+    ) -> None:
+        """With `constrained`, no token of the answer may come from this stage. `free_calls` exempts a tool call."""
         self.closing: str | None = None
         """Set at that point, to the text that closes the thinking."""
         self._splitter = splitter
         self._params = params
         self._budget = budget
         self._constrained = constrained
+        self._free_calls = free_calls
         self._ended = False
-        # Tokens from before the thinking, which are dropped if the model answers without any.
+        # Tokens from outside the thinking are held. If an answer follows them, `_instead` takes their place.
+        self._instead = ""
         self._tokens: list[int] = []
         self._logprobs: list[Logprobs] = []
 
@@ -125,7 +133,7 @@ class _Watcher:
 
     def finish(self) -> str | None:
         """The closing text, or None if the reply is over."""
-        return "" if self.closing is None and self._tokens else self.closing
+        return self._instead if self.closing is None and self._tokens else self.closing
 
     def _keeps(self, token: int) -> bool:
         splitter = self._splitter
@@ -133,19 +141,24 @@ class _Watcher:
         if splitter.ends_at(token):
             self._ended = not self._constrained or token in (self._params.request.stop_token_ids or ())
             if not self._ended:  # The caller was promised an answer of a certain form.
-                self.closing = self._closing(begun) if thinking else ""
+                self.closing = self._closing(begun) if thinking else self._instead
             return self._ended
         splitter.push(token)
         if splitter.phase is Phase.THINKING:
+            self._instead = ""
             if self._budget is not None and splitter.reasoning_tokens >= self._budget:
                 self.closing = self._closing(splitter.held)
+        elif self._free_calls and splitter.calling:
+            self._constrained = False
+        elif thinking and self._free_calls and token not in self._params.end_tokens:
+            self._instead = self._closing("")  # The next header tells whether the schema applies.
         elif thinking and (self._constrained or token in self._params.end_tokens):
             # A token that ends a spelt-out marker may also begin the answer, so the marker's rest takes its place.
             is_marker = token == splitter.markers.end_token
             self.closing = self._closing(splitter.markers.end if is_marker else begun)
             return is_marker
         elif self._constrained and splitter.phase is Phase.ANSWER:
-            self.closing = ""
+            self.closing = self._instead
             return False
         return True
 

@@ -281,6 +281,21 @@ def test_gpt_oss_can_still_call_a_tool_after_its_budget():
     assert len(ask("gpt-oss", call, tools=[WEATHER], thinking=False)[0].tool_calls) == 1
 
 
+@pytest.mark.parametrize(
+    ("first", "fields"),
+    [([], {}), ([ANALYSIS], {"max_thinking_tokens": 4}), ([], {"thinking": False})],
+    ids=["in its own time", "after its budget", "without thinking"],
+)
+def test_gpt_oss_chooses_between_a_call_and_json(first, fields):
+    final, thought = FAMILIES["gpt-oss"].header, "" if fields else ANALYSIS
+    fields = fields | {"tools": [WEATHER], "response_format": PERSON_FORMAT, "return_token_ids": True}
+    answer, calls = ask("gpt-oss", *first, thought + CALL_HEADERS[0] + CALL + "<|call|>", **fields)
+    assert (answer.text, answer.tool_calls[0].function.arguments, calls[-1].schema) == ("", CALL, None)
+    answer, calls = ask("gpt-oss", *first, thought + final + "Free text.", PERSON + "<|return|>", **fields)
+    assert (answer.text, answer.tool_calls, calls[-1].schema.constraint.field) == (PERSON, (), "response_format")
+    assert decode("gpt-oss", answer.token_ids) == "".join(first) + thought + final + PERSON + "<|return|>"
+
+
 def test_gpt_oss_cannot_think_on_after_its_budget():
     answer, _ = ask("gpt-oss", ANALYSIS, ANALYSIS, "Rain.<|return|>", tools=[WEATHER], max_thinking_tokens=1)
     assert (answer.reasoning, answer.text, answer.summary.reasoning_tokens) == ("Look", "Rain.", 1)
@@ -431,6 +446,7 @@ def test_any_jumble_of_markers_keeps_the_limits_whatever_the_steps(data, name, s
     parts = [family.opening, family.closing, family.header, *family.added, "a b", "\n", "<", "🦩", " to=functions.f"]
     reply = "".join(data.draw(st.lists(st.sampled_from(parts), max_size=8))) + family.end
     extra = [{}, {"regex": ".*"}, {"stop": "b"}, {"banned_strings": "zebra"}, {"tools": [WEATHER]}]
+    extra += [{"tools": [WEATHER], "response_format": PERSON_FORMAT}] * (name == "gpt-oss")
     fields = data.draw(st.sampled_from(extra)) | {"max_new_tokens": limit, "max_thinking_tokens": budget}
     fields |= {"return_token_ids": True, "logprobs": 0}
     (answer, _), (in_single_steps, _) = ask(name, reply, sizes=sizes, **fields), ask(name, reply, **fields)
