@@ -90,6 +90,18 @@ def _use_forward_compatibility(gpu: Hardware, needed: int) -> None:
     os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "spawn"  # The linker reads its path only when a program starts.
 
 
+def cuda_is_started() -> bool:
+    """Whether this process has started the driver, after which its forks can't use a GPU.
+
+    `torch.cuda.is_available()` starts it, and torch still says that CUDA is not initialised.
+    """
+    try:
+        driver = ctypes.CDLL("libcuda.so.1", os.RTLD_NOLOAD)
+    except OSError:
+        return False
+    return bool(driver.cuDeviceGetCount(ctypes.byref(ctypes.c_int())) == 0)
+
+
 def check_shared_memory(workers: int) -> None:
     """Workers in processes of their own talk to vLLM's core through /dev/shm."""
     if workers > 1 and SHARED_MEMORY.is_dir() and (free := shutil.disk_usage(SHARED_MEMORY).free >> 20) < _QUEUE_MIB:

@@ -23,6 +23,7 @@ from vllm.v1.structured_output import StructuredOutputManager, backend_guidance
 
 from ...processes import die_with_parent
 from . import act_order  # noqa: F401 (It has to be registered before vLLM is configured.)
+from .hardware import cuda_is_started
 from .logs import route_logs
 from .phases import announce
 from .sampling import hooks
@@ -43,8 +44,9 @@ _get_scheduler_class = SchedulerConfig.get_scheduler_cls
 
 def install(log_path: str) -> None:
     """Call once vLLM is configured, just before it starts its core process."""
-    # A fork spares the core from importing vLLM again. vLLM itself turns to spawn where CUDA is already up.
-    for_workers, os.environ[_START_METHOD] = os.environ.get(_START_METHOD, "fork"), _USERS_START_METHOD or "fork"
+    # A fork spares the core from importing vLLM again.
+    method = _USERS_START_METHOD or ("spawn" if cuda_is_started() else "fork")
+    for_workers, os.environ[_START_METHOD] = os.environ.get(_START_METHOD, "fork"), method
     EngineCoreProc.run_engine_core = partial(_core_main, os.getpid(), log_path, for_workers)
     DPCoordinatorProc.run_coordinator = partial(_coordinator_main, os.getpid(), log_path)
     backend_guidance.validate_guidance_grammar = _skip_validation
