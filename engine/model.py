@@ -9,7 +9,7 @@ from typing import Any
 
 from .backend.protocol import Backend, DecodeParams, Phase, TokenMask
 from .backend.vllm.hardware import find_hardware
-from .backend.vllm.parsers import choose_parser, load_parser
+from .backend.vllm.parsers import find_parser, load_parser
 from .backend.vllm.reasoning import choose_thinking_format
 from .backend.vllm.startup import Startup
 from .compat import released_names
@@ -67,8 +67,7 @@ class Model:
         self._harmony = bool(form and form.channels)
         if self._harmony and CALL_END in added_tokens:  # Some of gpt-oss's checkpoints leave it out.
             self.prompter.end_tokens |= {added_tokens[CALL_END]}
-        template = self.prompter.template
-        self.tool_parser = choose_parser(template.source, template.takes_tools, settings.tool_parser)
+        self.tool_parser = find_parser(self.prompter.template.sample_calls, tokenizer, settings.tool_parser)
         self.startup_phases: dict[str, float] = {}
 
     def known(self, tokens: Iterable[int]) -> frozenset[int]:

@@ -17,8 +17,8 @@ TokenMask = NDArray[np.bool_]  # One entry for each token of the vocabulary.
 class Constraint(NamedTuple):
     """What an answer must match, and the request's field to blame for it."""
 
-    kind: Literal["json", "regex", "choice"]
-    value: Any  # A JSON Schema, a pattern or a list of strings.
+    kind: Literal["json", "regex", "choice", "grammar"]
+    value: Any  # A JSON Schema, a pattern, a list of strings, or a list of schemas that each follow their own prefixes.
     field: str
 
 

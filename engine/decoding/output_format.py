@@ -2,6 +2,7 @@
 
 import json
 import secrets
+from collections.abc import Sequence
 from typing import Any
 
 from ..backend.protocol import Constraint, ToolParser
@@ -73,15 +74,20 @@ def _arguments_schema(function: Json) -> Json:
     return {"type": "object"} | (function.get("parameters") or _NO_ARGUMENTS)
 
 
-def _calls_schema(functions: list[Json], several: bool) -> Json:
-    """An array of calls. Each function's schema keeps its own definitions, whose names may clash with another's."""
+def _call_schema(functions: list[Json]) -> Json:
+    """One call. Each function's schema keeps its own definitions, whose names may clash with another's."""
     definitions, calls = {}, []
     for number, function in enumerate(functions):
         own = {key: value for key, value in _arguments_schema(function).items() if key not in ("$id", "id", "$schema")}
         definitions[f"f{number}"] = _rebase(own, f"#/$defs/f{number}")
         properties = {"name": {"const": function["name"]}, "parameters": {"$ref": f"#/$defs/f{number}"}}
         calls.append(_NO_ARGUMENTS | {"properties": properties, "required": list(properties)})
-    array = {"type": "array", "minItems": 1, "items": {"anyOf": calls}, "$defs": definitions}
+    return {"anyOf": calls, "$defs": definitions}
+
+
+def _calls_schema(functions: list[Json], several: bool) -> Json:
+    call = _call_schema(functions)
+    array = {"type": "array", "minItems": 1, "items": {"anyOf": call["anyOf"]}, "$defs": call["$defs"]}
     return array if several else array | {"maxItems": 1}
 
 
@@ -97,7 +103,10 @@ def _rebase(node: Any, base: str) -> Any:
 
 
 class OutputFormat:
-    """`schema` constrains the answer, and `field` is the one to blame for it."""
+    """`schema` constrains the answer, and `field` is the one to blame for it.
+
+    A call begins with one of `markers` anywhere in the answer, or with one of `openings` at its start.
+    """
 
     def __init__(self, request: Request, parser: ToolParser | None) -> None:
         self._request = request
@@ -106,13 +115,40 @@ class OutputFormat:
         self.schema = response_schema(request.response_format or {}) if request.wants_json else None
         self._tools = request.offered_tools
         check_tools(self._tools)
-        if forced := _forced_functions(request):
+        self.markers: Sequence[str] = ()
+        self.openings: tuple[str, ...] = ()
+        self._call_branches: list[Json] = []
+        self._forced = forced = _forced_functions(request)
+        if forced:
             if request.answer_prefix:
                 raise RequestError("answer_prefix", "can't be combined with a tool_choice that forces a call")
             several = request.parallel_tool_calls
             self.schema = _arguments_schema(forced[0]) if request.named_tool else _calls_schema(forced, several)
+            self.field, self.openings = "tools", ("",)  # The whole answer is the call.
         elif self._tools and not parser:
-            raise RequestError("tool_choice", "auto needs SPOUT_TOOL_PARSER, as this model's family is not known")
+            raise RequestError(
+                "tool_choice",
+                "auto needs SPOUT_TOOL_PARSER, as no parser was found that reads this model's calls. "
+                "required, or a function's name, works without one",
+            )
+        elif parser and self.schema is None:
+            self.markers, self.openings = parser.markers, parser.openings
+        elif parser and self._tools and not request.answer_prefix:  # A prefix has already begun the text.
+            self._allow_calls(parser)
+
+    def _allow_calls(self, parser: ToolParser) -> None:
+        """Beside `response_format`. The model chooses a call by beginning it in its own way, and it is then forced."""
+        functions = [tool["function"] for tool in self._tools]
+        calls = _calls_schema(functions, self._request.parallel_tool_calls)
+        markers = [marker for marker in parser.markers if not marker.startswith("{")]
+        if markers:
+            self._call_branches.append({"prefixes": markers, "schema": calls, "field": "tools"})
+        self.openings = tuple(markers)
+        # Some families have no marker, so only a function's name tells their call from other JSON.
+        for bracket, lead, schema in (("[", "[", calls), ("{", "", _call_schema(functions))):
+            if bracket.startswith(parser.openings):
+                self._call_branches.append({"prefixes": [], "schema": schema, "field": "tools"})
+                self.openings += tuple(f'{lead}{{"name": "{function["name"]}", "parameters"' for function in functions)
 
     @property
     def constraint(self) -> Constraint | None:
@@ -125,6 +161,9 @@ class OutputFormat:
             if not choices:
                 raise RequestError("banned_strings", "rule out every one of choices")
             return Constraint("choice", choices, "choices")
+        if self._call_branches:
+            text = {"prefixes": [], "schema": self.schema, "field": self.field}
+            return Constraint("grammar", [text, *self._call_branches], self.field)
         return None if self.schema is None else Constraint("json", self.schema, self.field)
 
     def split(self, answer: str) -> tuple[str, tuple[ToolCall, ...]]:
@@ -142,8 +181,19 @@ class OutputFormat:
     def _find_calls(self, answer: str) -> tuple[str, list[tuple[str, str]]]:
         if self.schema is None and self.parser:
             return self.parser.parse(answer, self._tools)
-        value, name = json.loads(answer), self._request.named_tool
-        calls = [{"name": name, "parameters": value}] if name else value
+        if self._forced:
+            value, name = json.loads(answer), self._request.named_tool
+            calls = [{"name": name, "parameters": value}] if name else value
+        else:
+            text = answer.lstrip()
+            if not text.startswith(self.openings):
+                return answer, []
+            markers = [marker for branch in self._call_branches for marker in branch["prefixes"]]
+            value = json.loads(min((text, *map(text.removeprefix, markers)), key=len))
+            calls = value if isinstance(value, list) else [value]
+            # A schema that allows any JSON also allows text that only begins like a call.
+            if not all(isinstance(call, dict) and call.keys() == {"name", "parameters"} for call in calls):
+                return answer, []
         return "", [(call["name"], json.dumps(call["parameters"], ensure_ascii=False)) for call in calls]
 
 
@@ -151,21 +201,23 @@ class ToolCallFilter:
     """Passes an answer's text through until a tool call may have begun, and holds the rest for the parser."""
 
     def __init__(self, output_format: OutputFormat) -> None:
-        # A forced call has no marker: the whole answer is the call.
-        parser = output_format.parser if output_format.schema is None else None
-        self._markers = StopMatcher(parser.markers if parser else ())
-        self._openings = parser.openings if parser else ("",)
+        self._markers = StopMatcher(output_format.markers)
+        self._openings = output_format.openings
         self._answer: list[str] = []
+        self._start = ""  # The answer so far, without its leading space, while it could still become an opening.
         self._passed = 0
         self._begun = self._holding = False
 
     def push(self, text: str) -> str:
         self._answer.append(text)
         if not self._begun:
-            if not text.strip():
+            if not self._start and not text.strip():
+                return ""
+            self._start = start = (self._start + text).lstrip()
+            self._holding = start.startswith(self._openings)
+            if not self._holding and any(opening.startswith(start) for opening in self._openings):
                 return ""
             text, self._begun = "".join(self._answer), True
-            self._holding = text.lstrip().startswith(self._openings)
         if self._holding:
             return ""
         passed = self._markers.push(text)

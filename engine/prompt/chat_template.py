@@ -1,7 +1,7 @@
-"""A model's chat template: what it accepts, how its turns end, and conversations reshaped to suit it."""
+"""A model's chat template: where it comes from, how its turns end, and conversations reordered to suit it."""
 
 import json
-from contextlib import suppress
+from collections.abc import Sequence
 from itertools import groupby, takewhile
 from pathlib import Path
 from typing import Any
@@ -9,15 +9,13 @@ from typing import Any
 from ..errors import RequestError, SetupError
 from ..limits import Json, check_size
 from ..messages import Message
+from .content import join
+from .renderer import ANSWER, CALL, CALL_ID, QUESTION, RESULT, SYSTEM, TOOLS, Renderer, calling, turn
+from .tool_text import describe_tools, parse_arguments, write_compact_hermes
 
 _PACKAGE = Path(__file__).parents[1]
 # The wheel has the templates inside the package; a checkout has them beside it.
 TEMPLATES = _PACKAGE / "templates" if (_PACKAGE / "templates").is_dir() else _PACKAGE.parent / "templates"
-
-_TOOLS_TURN = (
-    "You can call these functions:\n<tools>\n{}\n</tools>\n"
-    'To call one, write <tool_call>{{"name": "its name", "arguments": {{its arguments}}}}</tool_call>'
-)
 
 
 def load_template(name: str) -> str:
@@ -30,91 +28,127 @@ def load_template(name: str) -> str:
         ) from None
 
 
-def _turn(role: str, content: str) -> Json:
-    return {"role": role, "content": content}
+def _processor_template(tokenizer: Any) -> str | None:
+    """A vision model may keep its template in a file that only its processor reads."""
+    path = Path(tokenizer.name_or_path, "chat_template.json")
+    if not tokenizer.name_or_path or not path.is_file():
+        return None
+    try:
+        return str(json.loads(path.read_text(encoding="utf-8-sig"))["chat_template"])
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise SetupError(f"{path} should be JSON with the key chat_template ({error!r})") from None
+
+
+def _renderers(tokenizer: Any, name: str | None) -> tuple[Renderer, Renderer]:
+    """For chats without tools, and for those with them. Most checkpoints have one template for both."""
+    own = load_template(name) if name else tokenizer.chat_template
+    processors = None if name else _processor_template(tokenizer)
+    named = own if isinstance(own, dict) and own else {"default": own or processors or load_template("chatml")}
+    plain = Renderer(tokenizer, named.get("default") or next(iter(named.values())))
+    for_tools = Renderer(tokenizer, named["tool_use"]) if "tool_use" in named else plain
+    if processors and not plain.image_placeholder and (vision := Renderer(tokenizer, processors)).image_placeholder:
+        return vision, for_tools if for_tools.takes_tools else vision
+    return plain, for_tools
 
 
 class ChatTemplate:
-    """Templates declare nothing about themselves, so each trait is found by rendering a sample."""
+    """`adapt` a conversation, escape it, and then `render` it."""
 
     def __init__(self, tokenizer: Any, name: str | None = None) -> None:
-        self._tokenizer = tokenizer
-        self.source: str = (
-            tokenizer.get_chat_template() if tokenizer.chat_template and not name else load_template(name or "chatml")
-        )
-        question, answer = _turn("user", "@question"), _turn("assistant", "@answer")
+        plain, for_tools = _renderers(tokenizer, name)
+        self.source = plain.source
         try:
-            self.sample = self.render([question, answer], add_generation_prompt=False)
+            sample = plain.render([QUESTION, ANSWER], add_generation_prompt=False)
+            prompt = plain.render([QUESTION])
         except RequestError as error:
             raise SetupError(f"SPOUT_TEMPLATE: {error.problem}") from None
-        if "@question" not in self.sample:
+        if "@question" not in sample:
             raise SetupError("SPOUT_TEMPLATE: the chat template never writes its messages. It must be a Jinja one.")
-        self.turn_end = self.sample.partition("@answer")[2].strip()
+        self.turn_end = sample.partition("@answer")[2].strip()
         # Some templates put a space between the generation prompt and an answer.
-        lead = self.sample.partition("@answer")[0].removeprefix(self.render([question]))
+        lead = sample.partition("@answer")[0].removeprefix(prompt)
         self.answer_lead = lead if lead.isspace() else ""
-        system = _turn("system", "@system")
-        self._takes_system = self._keeps("@system", [system, question])
-        self._takes_late_system = self._keeps("@system", [question, answer, system, question])
-        self._takes_repeats = self._keeps("@again", [question, _turn("user", "@again")])
-        tool = {"name": "sample_tool", "description": "", "parameters": {"type": "object", "properties": {}}}
-        self.takes_tools = self._keeps("sample_tool", [question], [{"type": "function", "function": tool}])
+        self.takes_images = bool(plain.image_placeholder)
+        self.sample = plain.image_placeholder + sample
+        """What the template writes of its own. The added tokens in it are control tokens, special or not."""
+        self.thinking_tags = plain.thinking_tags | for_tools.thinking_tags
+        self.takes_tools = for_tools.takes_tools
+        self.sample_calls = for_tools.sample_calls(self.turn_end) if self.takes_tools else None
+        """How the model may write the sample call. `None` where Spout describes the tools and the syntax itself."""
+        self._plain = _TurnOrder(plain)
+        self._for_tools = self._plain if for_tools is plain else _TurnOrder(for_tools)
 
     def render(self, turns: list[Json], tools: list[Json] | None = None, **variables: Any) -> str:
-        try:
-            text: str = self._tokenizer.apply_chat_template(
-                turns,
-                tools=tools or None,
-                chat_template=self.source,
-                tokenize=False,
-                **{"add_generation_prompt": True} | variables,
-            )
-        except Exception as error:  # A template is a program, and can fail in any way.
-            raise RequestError("messages", f"the chat template failed: {error}") from None
-        return text
+        """A turn's content is a string, or a list of text and image parts."""
+        return (self._for_tools if tools else self._plain).renderer.render(turns, tools, **variables)
 
-    def adapt(self, messages: list[Message], tools: list[Json] | None = None) -> list[Json]:
-        """Turn what this template would reject or drop into turns that it takes."""
-        turns = [self._adapt_message(message) for message in messages]
-        if tools and not self.takes_tools:
-            turns.insert(0, _turn("system", _TOOLS_TURN.format("\n".join(map(_dumps, tools)))))
+    def adapt(self, messages: Sequence[Message | Json], tools: list[Json] | None = None) -> list[Json]:
+        """Turn what this template would reject or drop into turns that it takes. The images keep their order."""
+        return (self._for_tools if tools else self._plain).adapt(list(map(_as_turn, messages)), tools)
+
+
+def _as_turn(message: Message | Json) -> Json:
+    if not isinstance(message, dict):
+        keys = {"role", "content", "name", "tool_calls", "tool_call_id"}
+        message = message.model_dump(include=keys, exclude_none=True)
+    role = "system" if message["role"] == "developer" else message["role"]
+    shaped = turn(role, message.get("content") or "") | ({"name": message["name"]} if message.get("name") else {})
+    if role == "tool" and "tool_call_id" in message:
+        shaped["tool_call_id"] = message["tool_call_id"]
+    if calls := message.get("tool_calls"):
+        shaped["tool_calls"] = [
+            call | {"function": call["function"] | {"arguments": parse_arguments(call["function"]["arguments"])}}
+            for call in calls
+        ]
+        check_size({"messages": shaped})  # The arguments were only text when the request was checked.
+    return shaped
+
+
+class _TurnOrder:
+    """Which roles a template takes, and in what order."""
+
+    def __init__(self, renderer: Renderer) -> None:
+        self.renderer = renderer
+        attempt = renderer.attempt
+        self._takes_system = "@system" in attempt([SYSTEM, QUESTION])
+        self._takes_late_system = "@system" in attempt([QUESTION, ANSWER, SYSTEM, QUESTION])
+        self._takes_repeats = "@again" in attempt([QUESTION, turn("user", "@again")])
+        self._takes_greeting = "@answer" in attempt([SYSTEM] * self._takes_system + [ANSWER, QUESTION])
+        self._takes_results = renderer.takes_tools and "@result" in attempt([QUESTION, CALL, RESULT], TOOLS)
+        self._takes_parallel_calls = bool(attempt([QUESTION, calling(CALL_ID, CALL_ID[::-1])], TOOLS))
+
+    def adapt(self, turns: list[Json], tools: list[Json] | None) -> list[Json]:
+        turns = [adapted for one in turns for adapted in self._adapt_tool_turn(one)]
+        if tools and not self.renderer.takes_tools:
+            turns.insert(0, turn("system", describe_tools(tools)))
+        opening = list(takewhile(lambda one: self._takes_system and one["role"] == "system", turns))
+        later = turns[len(opening) :]
         if not (self._takes_system and self._takes_late_system):
-            opening = list(takewhile(lambda turn: self._takes_system and turn["role"] == "system", turns))
-            later = turns[len(opening) :]
-            turns = opening + [turn | {"role": "user"} if turn["role"] == "system" else turn for turn in later]
+            later = [one | {"role": "user"} if one["role"] == "system" else one for one in later]
+        if later and later[0]["role"] == "assistant" and not self._takes_greeting:
+            later.insert(0, turn("user", ""))
+        return self._fold(opening + later)
+
+    def _adapt_tool_turn(self, one: Json) -> list[Json]:
+        if one["role"] == "tool" and not self._takes_results:
+            return [turn("user", join(["<tool_response>", one["content"], "</tool_response>"], ""))]
+        if not (calls := one.get("tool_calls")):
+            return [one]
+        if not self.renderer.takes_tools:
+            written = write_compact_hermes([call["function"] for call in calls])
+            return [turn(one["role"], join([one["content"], written], ""))]
+        if self._takes_parallel_calls:
+            return [one]
+        return [one | {"tool_calls": [call]} | ({"content": ""} if index else {}) for index, call in enumerate(calls)]
+
+    def _fold(self, turns: list[Json]) -> list[Json]:
         repeats_fold = not (self._takes_repeats and self._takes_system)
         folded: list[Json] = []
-        for role, run in groupby(turns, key=lambda turn: turn["role"]):
+        for role, run in groupby(turns, key=lambda one: one["role"]):
             group = list(run)
             leads = role == "system" and not folded
-            only_text = role != "tool" and not any("tool_calls" in turn for turn in group)
+            only_text = role != "tool" and not any("tool_calls" in one for one in group)
             if len(group) > 1 and (leads or repeats_fold) and only_text:
-                group = [_turn(role, "\n\n".join(turn["content"] for turn in group))]
+                group = [turn(role, join([one["content"] for one in group], "\n\n"))]
             folded += group
         return folded
-
-    def _adapt_message(self, message: Message) -> Json:
-        role = "system" if message.is_system else message.role
-        if not message.tool_calls and role != "tool":
-            return _turn(role, message.content) | ({"name": message.name} if message.name else {})
-        turn = message.model_dump(exclude_none=True)
-        for call in turn.get("tool_calls", []):
-            with suppress(ValueError, RecursionError):  # Templates want an object where OpenAI has JSON text.
-                call["function"]["arguments"] = json.loads(call["function"]["arguments"])
-        check_size({"messages": turn})  # The arguments were only text when the request was checked.
-        if self.takes_tools:
-            return turn
-        if role == "tool":
-            return _turn("user", f"<tool_response>{message.content}</tool_response>")
-        calls = (f"<tool_call>{_dumps(call['function'])}</tool_call>" for call in turn["tool_calls"])
-        return _turn(role, message.content + "\n".join(calls))
-
-    def _keeps(self, text: str, turns: list[Json], tools: list[Json] | None = None) -> bool:
-        try:
-            return text in self.render(turns, tools)
-        except RequestError:
-            return False
-
-
-def _dumps(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False)

@@ -70,7 +70,7 @@ class Prompter:
         self.control_tokens = frozenset(self._controls.values())
         self._escaper = Escaper(backend, self._controls)
         # An earlier answer can come back with its thinking, which the template finds by these tags.
-        self._answer_escaper = Escaper(backend, self._controls.keys() - tags)
+        self._answer_escaper = Escaper(backend, self._controls.keys() - tags - self.template.thinking_tags)
         self._eos: str = tokenizer.eos_token or ""
         self._bos = tokenizer.bos_token_id if backend.encode("a").ids[0] == tokenizer.bos_token_id else None
 

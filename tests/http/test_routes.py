@@ -108,6 +108,16 @@ def test_openai_json_and_tools(client, model):
     assert client.chat.completions.create(**ask, tools=[WEATHER], max_tokens=4).usage.completion_tokens
 
 
+def test_a_required_call_with_a_reference_and_an_umlaut(server):
+    parameters = {"properties": {"port": {"$ref": "#/definitions/Port"}}, "required": ["port"]}
+    tool = {"function": {"name": "sail", "parameters": parameters | {"definitions": {"Port": {"enum": ["Köln"]}}}}}
+    answer = generate(
+        server, {"prompt": "Go.", "tools": [tool], "tool_choice": "required", "parallel_tool_calls": False}
+    )
+    assert [call["function"] for call in answer["tool_calls"]] == [{"name": "sail", "arguments": '{"port": "Köln"}'}]
+    assert answer["finish_reason"] == "tool_calls"
+
+
 def test_healing_and_mixing_on_every_route(server, client, model):
     assert generate(server, HEAL)["response"].startswith("//")
     assert_greedy(generate(server, MIX)["response"], CHAT)

@@ -151,6 +151,21 @@ def test_forced_tool_call(engine, choice):
     assert (call.name, json.loads(call.arguments)) == ("weather", {"city": "Paris"})
 
 
+@pytest.mark.parametrize(("first", "calls"), [("<", True), ("{", False)])
+def test_tools_with_response_format_give_a_call_or_json(engine, first, calls):
+    bias = {models.smol_tokenizer().convert_tokens_to_ids(first): 100}
+    letter = {"type": "object", "properties": {"letter": {"enum": ["a", "b"]}}, "required": ["letter"]}
+    fields = {"tools": [WEATHER], "response_format": letter, "parallel_tool_calls": False, "logit_bias": bias}
+    answer = engine.generate(Request("Weather in Paris?", temperature=0, **fields))
+    if calls:
+        (call,) = answer.tool_calls
+        assert (answer.text, answer.summary.finish_reason) == ("", "tool_calls")
+        jsonschema.validate(json.loads(call.function.arguments), WEATHER["function"]["parameters"])
+    else:
+        assert (answer.tool_calls, answer.summary.finish_reason) == ((), "stop")
+        jsonschema.validate(json.loads(answer.text), letter)
+
+
 def test_a_tool_call_cut_short_is_text(engine):
     answer = engine.generate(Request("Weather?", tools=[WEATHER], tool_choice="weather", max_tokens=2))
     assert (answer.text[0], answer.tool_calls, answer.summary.finish_reason) == ("{", (), "length")

@@ -12,11 +12,13 @@ from llguidance import LLMatcher, hf
 from pydantic import UUID4, BaseModel, Field, HttpUrl
 
 from benchmarks.neighbours import COSTLY_SCHEMA
-from engine import RequestError
+from engine import Request, RequestError
 from engine.backend.protocol import Constraint
 from engine.backend.vllm import grammar
-from tests.support.models import smol_tokenizer
+from engine.model import output_format_for
+from tests.support.models import PERSON, WEATHER, smol_tokenizer
 from tests.support.processes import is_alive
+from tests.support.templates import hub_tokenizer
 
 NUMBER = {"type": "integer"}
 A, B = {"properties": {"a": NUMBER}, "required": ["a"]}, {"properties": {"b": NUMBER}}
@@ -101,6 +103,92 @@ def test_what_a_grammar_allows(compile_schema, schema, fits, others):
 def test_a_refusal_names_the_keyword(compile_schema, schema, message):
     with pytest.raises(RequestError, match=f"^response_format: .*{message}"):
         compile_schema(schema)
+
+
+@pytest.fixture(scope="module")
+def answer_with():
+    """A model that writes this text: its text and calls, or None if the grammar that vLLM would build forbids it."""
+    from vllm.v1.structured_output.backend_guidance import serialize_guidance_grammar
+    from vllm.v1.structured_output.backend_types import StructuredOutputOptions
+
+    tokenizer = hub_tokenizer("SmolLM3-3B")
+    compiler, tokens = grammar.GrammarCompiler(tokenizer), hf.from_tokenizer(tokenizer)
+
+    def answer(text, parser="hermes", response_format=None, **fields):
+        request = Request("Hi", response_format=response_format, **fields)
+        output_format = output_format_for(request, parser, tokenizer)
+        kind, value, _ = runner.run(compiler.compile(output_format.constraint)).constraint
+        compiled = serialize_guidance_grammar(StructuredOutputOptions[kind.upper()], value, True)
+        matcher = LLMatcher(tokens, compiled, log_level=0)
+        allowed = all(matcher.compute_logit_bias()[id] and matcher.consume_token(id) for id in tokenizer.encode(text))
+        if not (allowed and matcher.is_accepting()):
+            return None
+        text, calls = output_format.split(text)
+        return text, [(call.function.name, call.function.arguments) for call in calls]
+
+    with asyncio.Runner() as runner:
+        yield answer
+    compiler.close()
+
+
+DRAFT_7 = {"$schema": "http://json-schema.org/draft-07/schema#", "type": "object"}
+TUPLE = {"type": "array", "minItems": 2, "maxItems": 2, "items": [NUMBER, {"type": "string", "maxLength": 5000}]}
+PORT = {"properties": {"a": {"$ref": "#/definitions/Port"}}, "definitions": {"Port": {"enum": ["Köln"]}}}
+
+
+@pytest.mark.parametrize(
+    ("parameters", "fits", "other"),
+    [
+        (None, "{}", '{"a": 1}'),
+        (DRAFT_7 | {"properties": {"a": TUPLE}}, '{"a": [1, "b"]}', '{"a": ["b", 1]}'),
+        (DRAFT_7 | PORT, '{"a": "Köln"}', '{"a": "Bonn"}'),
+    ],
+)
+@pytest.mark.parametrize(("choice", "form"), [("f", "%s"), ("required", '[{"name": "f", "parameters": %s}]')])
+def test_a_forced_call(answer_with, parameters, fits, other, choice, form):
+    fields = {"tools": [WEATHER, {"function": {"name": "f", "parameters": parameters}}], "tool_choice": choice}
+    assert answer_with(form % fits, None, **fields) == ("", [("f", fits)])
+    assert answer_with(form % other, None, **fields) is None
+
+
+ANN, OSLO = '{"name": "Ann", "adult": true}', '{"name": "weather", "parameters": {"city": "Oslo"}}'
+CALLED = ("", [("weather", '{"city": "Oslo"}')])
+
+
+@pytest.mark.parametrize(
+    ("parser", "call"),
+    [
+        ("hermes", f"\n\n<tool_call>\n[{OSLO}]"),  # The marker is one token.
+        ("qwen3_xml", f"<function=[{OSLO}]"),  # It is plain text.
+        ("llama3_json", f"<|python_tag|>[{OSLO}]"),  # It is a special token.
+        ("llama3_json", OSLO),
+        ("pythonic", f"[{OSLO}]"),
+    ],
+)
+def test_tools_with_response_format_give_a_call_or_text_that_fits(answer_with, parser, call):
+    def answer(text, **fields):
+        return answer_with(text, parser, PERSON, tools=[WEATHER], **fields)
+
+    assert (answer(call), answer(ANN)) == (CALLED, (ANN, []))
+    assert [answer(text) for text in ("Sunny.", '{"name": "Ann"}', call.replace("Oslo", "Bonn"))] == [None] * 3
+    assert (answer(call, answer_prefix="{"), answer(ANN, tool_choice="required")) == (None, None)
+
+
+def test_any_json_beside_tools_is_a_call_only_in_a_calls_shape(answer_with):
+    def answer(text):
+        return answer_with(text, "llama3_json", {"type": "json_object"}, tools=[WEATHER])
+
+    assert answer(OSLO) == CALLED
+    for text in (ANN, OSLO.replace("weather", "other"), OSLO[:-1] + ', "more": 1}'):
+        assert answer(text) == (text, [])
+
+
+@pytest.mark.parametrize("field", ["tools", "response_format"])
+def test_a_refusal_of_tools_with_response_format_names_the_right_field(answer_with, field):
+    schemas = {"tools": A, "response_format": A, field: {"properties": {"a": {"type": "string", "pattern": "(?=a)a"}}}}
+    tools = [{"function": {"name": "f", "parameters": schemas["tools"]}}]
+    with pytest.raises(RequestError, match=f"^{field}: has a pattern"):
+        answer_with("", response_format=schemas["response_format"], tools=tools)
 
 
 def test_the_memory_limit_holds_by_itself(monkeypatch):

@@ -84,6 +84,22 @@ def test_text_streams_until_a_call_begins(parser, text, call, data):
     assert (passed, passed + held, may_hold_calls) == (text.removesuffix("<tool_cal"), answer, bool(call))
 
 
+@pytest.mark.parametrize(
+    ("parser", "answer", "streams"),
+    [
+        ("hermes", '{"name": "<tool_call>"}', True),
+        ("hermes", '\n<tool_call>[{"name": "weather", "parameters": {}}]', False),
+        ("llama3_json", '{"name": "weather report"}', True),
+        ("llama3_json", '{"name": "weather", "parameters": {}}', False),
+    ],
+)
+def test_json_beside_tools_streams_once_it_cannot_be_a_call(parser, answer, streams):
+    request = Request("Hi", tools=[WEATHER], response_format={"type": "json_object"})
+    calls = ToolCallFilter(output_format_for(request, parser, smol_tokenizer()))
+    passed = "".join(map(calls.push, answer))
+    assert (passed, calls.held()) == ((answer, ("", False)) if streams else ("", (answer, True)))
+
+
 def test_forced_calls_keep_their_letters_and_can_be_limited_to_one():
     _, (call,) = structure(tools=[WEATHER], tool_choice="weather").split('{"city": "K\\u00f6ln"}')
     assert call.function.arguments == '{"city": "Köln"}'

@@ -236,6 +236,17 @@ def test_a_call_that_the_model_only_thinks_about_is_no_call():
     assert [json.loads(call.function.arguments) for call in answer.tool_calls] == [{"city": "Oslo"}]
 
 
+@pytest.mark.parametrize("name", ["smollm3", "qwen3", "r1", "spelt out", "mistral"])
+def test_the_choice_between_a_call_and_json_follows_the_thinking(name):
+    family, fields = FAMILIES[name], {"tools": [WEATHER], "response_format": PERSON_FORMAT}
+    call = f'<tool_call>[{{"name": "weather", "parameters": {CALL}}}]'
+    answer, calls = ask(name, family.reply("Hm.", "x"), call + family.end, **fields)
+    assert (answer.reasoning, answer.text, answer.tool_calls[0].function.arguments) == ("Hm.", "", CALL)
+    assert (calls[0].schema, calls[1].schema.constraint.kind) == (None, "grammar")
+    answer, _ = ask(name, family.reply("Hm.", "x"), PERSON + family.end, **fields)
+    assert (answer.reasoning, answer.text, answer.tool_calls) == ("Hm.", PERSON, ())
+
+
 @every_family
 def test_a_forced_call_follows_the_thinking(name):
     family = FAMILIES[name]
@@ -446,7 +457,7 @@ def test_any_jumble_of_markers_keeps_the_limits_whatever_the_steps(data, name, s
     parts = [family.opening, family.closing, family.header, *family.added, "a b", "\n", "<", "🦩", " to=functions.f"]
     reply = "".join(data.draw(st.lists(st.sampled_from(parts), max_size=8))) + family.end
     extra = [{}, {"regex": ".*"}, {"stop": "b"}, {"banned_strings": "zebra"}, {"tools": [WEATHER]}]
-    extra += [{"tools": [WEATHER], "response_format": PERSON_FORMAT}] * (name == "gpt-oss")
+    extra += [{"tools": [WEATHER], "response_format": PERSON_FORMAT}]
     fields = data.draw(st.sampled_from(extra)) | {"max_new_tokens": limit, "max_thinking_tokens": budget}
     fields |= {"return_token_ids": True, "logprobs": 0}
     (answer, _), (in_single_steps, _) = ask(name, reply, sizes=sizes, **fields), ask(name, reply, **fields)

@@ -51,7 +51,7 @@ class GrammarCompiler:
         if len(self._results) > _REMEMBERED:
             del self._results[next(iter(self._results))]
         if "error" in result:
-            raise RequestError(constraint.field, result["error"])
+            raise RequestError(result.get("field", constraint.field), result["error"])
         return Grammar(constraint._replace(value=result["value"]), result["prefix"])
 
     def close(self) -> None:
@@ -87,6 +87,7 @@ class GrammarCompiler:
     def _start(self) -> None:
         setup = {
             "tokenizer": self._tokenizer.backend_tokenizer.to_str(),
+            "added": self._tokenizer.get_added_vocab(),
             "eos": self._tokenizer.eos_token_id,
             "seconds": MAX_GRAMMAR_SECONDS,
             "bytes": MAX_GRAMMAR_BYTES,
@@ -109,7 +110,7 @@ class GrammarCompiler:
 
 def _past_limits(constraint: Constraint) -> str:
     limits = f"{MAX_GRAMMAR_SECONDS:g} s and {MAX_GRAMMAR_BYTES >> 20} MiB"
-    if constraint.kind != "json":
+    if constraint.kind in ("regex", "choice"):
         return f"has a grammar that is past the limits of {limits}"
     text = json.dumps(constraint.value)
     keywords = ", ".join([keyword for keyword in _COSTLY if f'"{keyword}":' in text][:3]) or "nesting"

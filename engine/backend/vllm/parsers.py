@@ -1,14 +1,21 @@
-"""vLLM's tool-call parsers, used as a library."""
+"""vLLM's tool-call parsers, used as a library, and the choice of one that reads what a chat template writes."""
 
+import json
+import logging
+import re
 from collections.abc import Sequence
 from typing import Any
 
 from ...errors import SetupError
 from ...limits import Json
+from .. import sample_call
 from ..protocol import ToolParser
+from .tool_families import BRACE, FAMILIES, PLACEHOLDERS, WHOLE_ANSWER, Family
 
-# What a chat template writes around a call tells the family. The first match wins.
-_FAMILIES = {
+log = logging.getLogger("spout")
+
+# For `choose_parser`. The first match wins.
+_SIGNS = {
     "[TOOL_CALLS]": "mistral",
     "<function=": "qwen3_xml",
     "<arg_key>": "glm45",
@@ -16,59 +23,118 @@ _FAMILIES = {
     "<tool_call>": "hermes",
     "<|start_header_id|>": "llama3_json",
 }
-# For each parser, the markers that begin a call anywhere, and the characters that begin one at the answer's start.
-_BEGINNINGS = {
-    "mistral": (["[TOOL_CALLS]"], ("[",)),
-    "qwen3_xml": (["<tool_call>", "<function="], ()),
-    "glm45": (["<tool_call>"], ()),
-    "granite": (["<|tool_call|>", "<tool_call>"], ("[",)),
-    "hermes": (["<tool_call>"], ()),
-    "llama3_json": (["<|python_tag|>", '{"name"'], ("{",)),
-}
-# Where vLLM's other parsers keep their marker, if they have one.
-_MARKER_ATTRIBUTES = ("tool_calls_start_token", "tool_call_start_token")
+# Mistral Small 3.2 may name an id here, which vLLM's parser takes for part of the function's name.
+_MISTRAL_ID = re.compile(r"\[CALL_ID\]\w*(?=\[ARGS\])")
+_JSON_STRING = re.compile(r'"(?:[^"\\]++|\\.)*+(?:"|\\?\Z)', re.DOTALL)
+
+
+def find_parser(sample_calls: Sequence[str] | None, tokenizer: Any, setting: str | None = None) -> str | None:
+    """The name of the parser that reads one of a `ChatTemplate`'s `sample_calls` back. It imports only likely ones."""
+    if setting:
+        _check_registered(setting)
+        if setting in PLACEHOLDERS:
+            log.warning("SPOUT_TOOL_PARSER: %s parses only inside vLLM's own server, so it is not used.", setting)
+        elif sample_calls and not any(_reads(setting, text, tokenizer) for text in sample_calls):
+            log.warning("SPOUT_TOOL_PARSER: %s doesn't read a call as the chat template writes it.", setting)
+        return setting
+    if sample_calls is None:
+        return "hermes"  # The syntax that ChatTemplate asks such models to use.
+    added = tokenizer.get_added_vocab()
+    possible = {name: family for name, family in FAMILIES.items() if not family.token or family.token in added}
+    for text in sample_calls:
+        starts = {name: _start(family, text) for name, family in possible.items()}
+        # The earliest marker first, as one family's call can have another's inside it.
+        for name in sorted((name for name in starts if starts[name] < len(text)), key=starts.__getitem__):
+            if _reads(name, text, tokenizer):
+                return name
+    return None
 
 
 def choose_parser(template_source: str, template_takes_tools: bool, setting: str | None) -> str | None:
-    """The name of vLLM's parser for this model's tool calls, if it is known."""
+    """A guess from the template's source alone, for callers without a tokenizer. `find_parser` proves its choice."""
     if setting:
-        from vllm.tool_parsers import ToolParserManager
-
-        if setting not in (known := ToolParserManager.list_registered()):
-            raise SetupError(f"SPOUT_TOOL_PARSER: {setting} is not one of {', '.join(known)}")
+        _check_registered(setting)
         return setting
     if not template_takes_tools:
-        return "hermes"  # The form that ChatTemplate asks such models to use.
-    return next((parser for sign, parser in _FAMILIES.items() if sign in template_source), None)
+        return "hermes"
+    return next((parser for sign, parser in _SIGNS.items() if sign in template_source), None)
 
 
 def load_parser(name: str | None, tokenizer: Any) -> ToolParser | None:
-    return _VllmParser(name, tokenizer) if name else None
+    return _VllmParser(name, tokenizer) if name and name not in PLACEHOLDERS else None
 
 
-def _parser_class(name: str) -> Any:
+def _check_registered(name: str) -> None:
     from vllm.tool_parsers import ToolParserManager
 
-    return ToolParserManager.get_tool_parser(name)
+    if name not in (known := ToolParserManager.list_registered()):
+        raise SetupError(f"SPOUT_TOOL_PARSER: {name} is not one of {', '.join(known)}")
+
+
+def _start(family: Family, text: str) -> int:
+    """Where a stream of this text is held back for the parser."""
+    if text.lstrip().startswith(family.openings):
+        return 0
+    return min((text.index(marker) for marker in family.markers if marker in text), default=len(text))
+
+
+def _reads(name: str, text: str, tokenizer: Any) -> bool:
+    parser = _VllmParser(name, tokenizer)
+    _, calls = parser.parse(text[_start(parser.family, text) :], [sample_call.TOOL])
+    return [(name, json.loads(arguments)) for name, arguments in calls] == [(sample_call.NAME, sample_call.ARGUMENTS)]
 
 
 class _VllmParser:
     def __init__(self, name: str, tokenizer: Any) -> None:
         self._name, self._tokenizer = name, tokenizer
-        self.markers: Sequence[str]
-        self.openings: tuple[str, ...]
-        if name in _BEGINNINGS:
-            self.markers, self.openings = _BEGINNINGS[name]
-        else:
-            parser = _parser_class(name)(tokenizer)
-            self.markers = [marker for key in _MARKER_ATTRIBUTES if (marker := getattr(parser, key, None))]
-            self.openings = () if self.markers else ("",)  # With no marker to go by, any answer may be a call.
+        self.family = FAMILIES.get(name, Family(openings=WHOLE_ANSWER))  # A plugin's may find a call anywhere.
+        self.markers: Sequence[str] = self.family.markers
+        self.openings = self.family.openings
 
     def parse(self, text: str, tools: list[Json]) -> tuple[str, list[tuple[str, str]]]:
-        from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
-
-        request = ChatCompletionRequest(messages=[], tools=tools, tool_choice="auto")  # The form that parsers take.
-        found = _parser_class(self._name)(self._tokenizer, request.tools).extract_tool_calls(text, request)
-        if not found.tools_called:
+        """Where a call is malformed, cut short or misread, all of the text stays text."""
+        try:
+            found = self._extract(_MISTRAL_ID.sub("", text) if self._name == "mistral" else text, tools)
+        except Exception:  # A parser fails in its own way on a token that the vocabulary lacks, or on broken text.
             return text, []
-        return found.content or "", [(call.function.name, call.function.arguments) for call in found.tool_calls]
+        calls = [(call.function.name, call.function.arguments) for call in found.tool_calls if found.tools_called]
+        if not calls:
+            return (found.content or text) if self.openings == WHOLE_ANSWER else text, []
+        if _is_cut_short(self.family, text, len(calls)) or not all(_is_sound(*call, text, tools) for call in calls):
+            return text, []
+        return found.content or "", calls
+
+    def _extract(self, text: str, tools: list[Json]) -> Any:
+        from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
+        from vllm.tool_parsers import ToolParserManager
+
+        # Their errors quote the answer, and one from a parser that is only tried would pass for a failed start's cause.
+        for package in ("vllm.tool_parsers", "vllm.parser"):
+            if not (logger := logging.getLogger(package)).level:
+                logger.setLevel(logging.CRITICAL)
+        request = ChatCompletionRequest(messages=[], tools=tools, tool_choice="auto")  # The form that parsers take.
+        parser: Any = ToolParserManager.get_tool_parser(self._name)
+        if self.family is FAMILIES["llama3_json"]:  # It insists on Llama 3's <|python_tag|>, but never uses its id.
+            parser = type(parser.__name__, (parser,), {"vocab": {parser.bot_token: 0}})
+        return parser(self._tokenizer, request.tools).extract_tool_calls(text, request)
+
+
+def _is_cut_short(family: Family, text: str, calls: int) -> bool:
+    if family.closer != BRACE:
+        return bool(family.closer) and text.count(family.closer) < calls
+    bare = _JSON_STRING.sub("", text[_start(family._replace(openings=()), text) :] or text)
+    return bare.count("{") != bare.count("}") or bare.rfind("}") <= max(map(bare.rfind, family.markers))
+
+
+def _is_sound(name: str, arguments: str, text: str, tools: list[Json]) -> bool:
+    """Some parsers give `{}` for arguments that they can't read. The text then names one that is required."""
+    try:
+        value = json.loads(arguments.encode())  # An escape for half a character becomes text that can't be sent.
+    except (ValueError, RecursionError):
+        return False
+    if not name or not isinstance(value, dict):
+        return False
+    schemas = (tool["function"].get("parameters") or {} for tool in tools if tool["function"]["name"] == name)
+    required = next(schemas, {}).get("required")
+    rest = text.replace(name, "")
+    return bool(value) or not (isinstance(required, list) and any(str(key) in rest for key in required))

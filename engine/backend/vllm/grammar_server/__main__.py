@@ -10,9 +10,10 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from branches import as_lark  # type: ignore[import-not-found]  # This folder is run as a program.
 from jsonschema import Draft7Validator, Draft202012Validator, SchemaError
 from llguidance import LLMatcher, LLTokenizer, grammar_from
-from rewrite import for_llguidance  # type: ignore[import-not-found]  # This folder is run as a program.
+from rewrite import for_llguidance  # type: ignore[import-not-found]
 
 # Validating takes about 1 ms for each keyword, and is only for a better message.
 _WORTH_VALIDATING = 4096
@@ -26,12 +27,12 @@ def serve(jobs: socket.socket, setup: dict[str, Any]) -> None:
             if os.fork() == 0:
                 try:
                     jobs.close()
-                    answer(caller, tokenizer, setup["seconds"], setup["bytes"])
+                    answer(caller, tokenizer, setup["added"], setup["seconds"], setup["bytes"])
                 finally:
                     os._exit(0)
 
 
-def answer(caller: socket.socket, tokenizer: LLTokenizer, seconds: float, memory: int) -> None:
+def answer(caller: socket.socket, tokenizer: LLTokenizer, added: dict[str, int], seconds: float, memory: int) -> None:
     """Each limit is a signal or a failed allocation that ends this process, so it holds inside Rust code too."""
     kind, value, prefix = json.loads(caller.makefile("rb").readline())
     fcntl.fcntl(caller, fcntl.F_SETOWN, os.getpid())
@@ -42,20 +43,34 @@ def answer(caller: socket.socket, tokenizer: LLTokenizer, seconds: float, memory
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     os.nice(10)
     signal.setitimer(signal.ITIMER_PROF, seconds)
-    reply = compile_grammar(kind, value, prefix, tokenizer)
+    if kind == "grammar":
+        reply = compile_branches(value, added, tokenizer)
+    else:
+        reply = compile_grammar(kind, value, prefix, tokenizer)
     fcntl.fcntl(caller, fcntl.F_SETFL, 0)
     caller.sendall(json.dumps(reply).encode() + b"\n")
 
 
+def compile_branches(branches: list[dict[str, Any]], added: dict[str, int], tokenizer: LLTokenizer) -> dict[str, Any]:
+    """Each schema is compiled alone first, so that a refusal names the field that it came from."""
+    schemas = []
+    for branch in branches:
+        reply = compile_grammar("json", branch["schema"], "", tokenizer)
+        if "error" in reply:
+            return reply | {"field": branch["field"]}
+        schemas.append((branch["prefixes"], reply["value"]))
+    return compile_grammar("grammar", as_lark(schemas, added), "", tokenizer)
+
+
 def compile_grammar(kind: str, value: Any, prefix: str, tokenizer: LLTokenizer) -> dict[str, Any]:
     """The value as vLLM is to get it, and the prefix's tokens if a match can begin with it."""
-    text = value if kind == "regex" else json.dumps(value)
+    text = value if kind in ("regex", "grammar") else json.dumps(value)
     try:
         if kind == "json":
             value = json.dumps(for_llguidance(value))
             grammar = LLMatcher.grammar_from_json_schema(value)
         else:
-            grammar = grammar_from("regex" if kind == "regex" else "choice", text)
+            grammar = grammar_from(kind, text)  # type: ignore[arg-type]
         matcher = LLMatcher(tokenizer, grammar, log_level=0)
         matcher.compute_bitmask()
         error = matcher.get_error()

@@ -1,0 +1,84 @@
+"""For each of vLLM's tool parsers, how its family's calls begin and end. The parsers don't say so in any one way."""
+
+from typing import NamedTuple
+
+
+class Family(NamedTuple):
+    markers: tuple[str, ...] = ()
+    """A call begins with one of these, anywhere in the answer."""
+    openings: tuple[str, ...] = ()
+    """So does an answer that begins with one of these."""
+    closer: str = ""
+    """Each whole call has this. It is given where the parser would also accept a call that was cut short."""
+    token: str = ""
+    """A token that only this family's vocabulary has. It is given where another family has the same syntax."""
+
+
+# The closer of a call that is JSON. Such a call is whole once its braces match.
+BRACE = "}"
+# Every answer is in channels or blocks, so the parser needs all of it, and its text is what the parser finds inside.
+WHOLE_ANSWER = ("",)
+
+_HERMES = Family(("<tool_call>",))
+_QWEN_XML = Family(("<tool_call>", "<function="), closer="</function>")
+_GLM = Family(("<tool_call>",), closer="</tool_call>")
+_LLAMA = Family(("<|python_tag|>", '{"name"'), ("{",))
+_DEEPSEEK = Family(("<｜tool▁calls▁begin｜>",))
+_HUNYUAN = Family(("<tool_calls>", "<tool_calls:"), closer="</tool_call")
+
+# Where several read the same call, the first is chosen.
+FAMILIES = {
+    "hermes": _HERMES,
+    "qwen3_xml": _QWEN_XML,
+    "glm45": _GLM,
+    "mistral": Family(("[TOOL_CALLS]",), ("[",), BRACE),
+    "granite": Family(("<|tool_call|>", "<tool_call>"), ("[",), BRACE),
+    "granite-20b-fc": Family(("<function_call>",)),
+    "llama3_json": _LLAMA,
+    "llama4_pythonic": Family(("<|python_start|>",), ("[",), token="<|python_start|>"),
+    "pythonic": Family(openings=("[",)),
+    "xlam": Family(("<tool_call>", "[TOOL_CALLS]"), ("[", "```")),
+    "apertus": Family(("<|tools_prefix|>",), closer=BRACE),
+    "deepseek_v3": _DEEPSEEK,
+    "deepseek_v31": _DEEPSEEK,
+    "deepseek_v32": Family(("<｜DSML｜function_calls>", "<｜DSML｜invoke"), closer="</｜DSML｜invoke>"),
+    "deepseek_v4": Family(("<｜DSML｜tool", "<｜DSML｜invoke"), closer="</｜DSML｜invoke>"),
+    "deepseek_v41": Family(("<｜DSML｜ calls>", "<｜DSML｜ invoke"), closer="</｜DSML｜ invoke>"),
+    "dots": Family(("<dots_function_call>",)),
+    "functiongemma": Family(("<start_function_call>",), closer="<end_function_call>"),
+    "gemma4": Family(("<|tool_call>",), closer="<tool_call|>"),
+    "gigachat3": Family(("<|function_call|>", "function call<|role_sep|>")),
+    "jamba": Family(("<tool_calls>",)),
+    "hunyuan_a13b": Family(("<tool_calls>",)),
+    "hy_v3": _HUNYUAN,
+    "hy_v4": _HUNYUAN,
+    "internlm": Family(("<|action_start|>",)),
+    "k2_horizon": Family(("<ifm|tool_calls>", "<ifm|tool_call>")),
+    "kimi_k2": Family(("<|tool_calls_section_begin|>",), closer="<|tool_call_end|>"),
+    "lfm2": Family(("<|tool_call_start|>",)),
+    "longcat": Family(("<longcat_tool_call>",)),
+    "minicpm5": Family(("<function ", "<functionĠ"), closer="</function>"),
+    "minimax_m2": Family(("<minimax:tool_call>", "<invoke name="), closer="</invoke>"),
+    "minimax_m3": Family(("]<]minimax[>[<tool_call>",), closer="</invoke>"),
+    "olmo3": Family(("<function_calls>",)),
+    "phi4_mini_json": Family(("functools[",)),
+    "plamo3": Family(("<|plamo:begin_tool_requests:plamo|>",), closer="<|plamo:end_tool_request:plamo|>"),
+    "seed_oss": Family(("<seed:tool_call>", "<function="), closer="</function>"),
+    "step3": Family(("<｜tool_calls_begin｜>",)),
+    "inkling": Family(("<|content_invoke_tool_json|>",), WHOLE_ANSWER, BRACE, "<|content_invoke_tool_json|>"),
+    "kimi_k3": Family(openings=WHOLE_ANSWER, token="<|open|>"),
+    "muse_glimmer": Family(openings=WHOLE_ANSWER, token="<|eom|>"),
+    # These read the syntax of one above, so only the setting chooses them.
+    "ernie45": _HERMES,
+    "granite4": _HERMES,
+    "qwen3_json": _HERMES,
+    "mimo": _QWEN_XML,
+    "qwen3_coder": _QWEN_XML,
+    "step3p5": _QWEN_XML,
+    "glm47": _GLM,
+    "ling3": _GLM,
+    "poolside_v1": _GLM,
+    "llama4_json": _LLAMA,
+}
+# vLLM registers these names, but only its own server can parse with them.
+PLACEHOLDERS = ("cohere_command3", "cohere_command4", "hf", "openai")

@@ -1,0 +1,54 @@
+"""Small chat templates for tests, and tokenizers to hold them."""
+
+import re
+from functools import cache
+
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+CHATML = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+LIST_TOOLS = "{% if tools %}Tools: {{ tools | tojson }}\n{% endif %}"
+
+
+def writing_calls(call, pair="", tools=LIST_TOOLS):
+    """ChatML that writes each call as `call`, in which NAME, JSON and PAIRS are filled in.
+
+    PAIRS is `pair` for each argument, with KEY and VALUE filled in. QUOTED is the value as JSON.
+    """
+    pair = pair.replace("KEY", "{{ key }}").replace("VALUE", "{{ value }}").replace("QUOTED", "{{ value | tojson }}")
+    call = call.replace("{NAME", "{{ '{' }}NAME").replace("{PAIRS", "{{ '{' }}PAIRS")
+    call = call.replace("NAME", "{{ c.function.name }}").replace("JSON", "{{ c.function.arguments | tojson }}")
+    call = call.replace("PAIRS", "{% for key, value in c.function.arguments.items() %}" + pair + "{% endfor %}")
+    calls = "{% for c in m.tool_calls or [] %}" + call + "{% endfor %}"
+    return tools + CHATML.replace("{{ m.content }}", "{{ m.content }}" + calls)
+
+
+HERMES_CALL = '{"name": "NAME", "arguments": JSON}'
+HERMES = writing_calls(f"<tool_call>\n{HERMES_CALL}\n</tool_call>")
+
+
+def byte_tokenizer(template, *tokens):
+    """One token for each byte. `tokens`, and whatever looks like `<|this|>` in the template, are special tokens."""
+    from transformers import PreTrainedTokenizerFast
+
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    backend = Tokenizer(models.BPE({letter: number for number, letter in enumerate(alphabet)}, []))
+    backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    backend.add_special_tokens(sorted({*tokens, *re.findall(r"<[|｜][\w▁:]+[|｜]>", str(template))}))
+    return PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="</s>", chat_template=template)
+
+
+@cache
+def tokenizer_folder(name):
+    from huggingface_hub import snapshot_download
+
+    return snapshot_download(f"HuggingFaceTB/{name}", allow_patterns=["*.json", "*.jinja", "merges.txt"])
+
+
+@cache
+def hub_tokenizer(name):
+    from transformers import AutoTokenizer
+
+    return AutoTokenizer.from_pretrained(tokenizer_folder(name))
