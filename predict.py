@@ -12,6 +12,7 @@ from cog import BasePredictor, ConcatenateIterator, Input
 
 from engine import Engine, EngineError, Settings
 from engine.frontends.cog.cancel import keep_early_cancels
+from engine.frontends.cog.files import guard_image_urls
 from engine.frontends.cog.prediction import start_prediction
 from engine.frontends.lifecycle import show_progress
 
@@ -22,6 +23,7 @@ class Predictor(BasePredictor):
         keep_early_cancels()
         show_progress()
         self.engine = Engine(model=Settings().model or weights)
+        guard_image_urls(self.predict, self.engine)
 
     def healthcheck(self) -> bool:
         if self.engine.problem:
@@ -150,6 +152,10 @@ class Predictor(BasePredictor):
             description="Close the thinking after this many tokens, and go on to the answer.", default=None, ge=0
         ),
         include_reasoning: bool = Input(description="Send the model's reasoning as well as its answer.", default=True),
+        images: list[cog.Path] | None = Input(
+            description="Pictures for a vision model. They come before the prompt.", default=None
+        ),
+        lora: str | None = Input(description="The name of the LoRA adapter to answer with.", default=None),
     ) -> ConcatenateIterator[str]:
         """Stream an answer. This returns a generator, as Cog would collect one that it yielded."""
         inputs = {name: value for name, value in locals().items() if name != "self"}

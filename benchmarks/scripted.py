@@ -22,7 +22,7 @@ TEXT = "The keeper climbed the stairs, lit the lamp 🔦 and wrote:\n# Notes\nUs
 
 class ScriptedBackend:
     context = 2**20
-    busy = False
+    busy = takes_images = False
     progress = 0
 
     def __init__(self, script: list[int]) -> None:

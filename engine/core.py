@@ -7,21 +7,21 @@ import threading
 import time
 from collections.abc import Callable, Coroutine, Sequence
 from concurrent.futures import Future
-from contextlib import nullcontext
+from contextlib import AsyncExitStack, nullcontext
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from .errors import EngineError, RequestError, SpoutError
 from .health import Activity, Watchdog
-from .limits import MAX_CHOICES, MAX_PROMPT_LOGPROBS, MAX_REPEATED_TOKENS
+from .limits import MAX_CHOICES, MAX_IMAGE_BYTES, MAX_PROMPT_LOGPROBS, MAX_REPEATED_TOKENS
 from .loop import LoopThread
 from .outputs import Chunk
 from .request import Request
-from .scheduling import FairQueue, InputThreads
+from .scheduling import AdapterQueue, FairQueue, InputThreads
 from .settings import Settings
 from .stream import Stream, ajoin, join
 
 if TYPE_CHECKING:
-    from .model import Model, PreparedRequest
+    from .model import Attachments, Model, PreparedRequest
 
 log = logging.getLogger("spout")
 T = TypeVar("T")
@@ -44,7 +44,7 @@ class Engine:
         self._streams: set[Stream] = set()
         self._slots = FairQueue(self.settings.max_concurrency)
         self._mix_slots = FairQueue(self.settings.max_mixes)
-        self._running = self._steps = self._prepared = 0  # For the watchdog.
+        self._running = self._steps = self._prepared = self._fetching = 0  # For the watchdog.
         self._input_threads = InputThreads()
         self._thread = LoopThread("spout-engine")
         try:
@@ -52,6 +52,7 @@ class Engine:
         except BaseException:
             self._thread.close()
             raise
+        self._adapter_slots = AdapterQueue(self.model.adapters.max_loras)
         self._watchdog = Watchdog(self._activity, self.settings.stall_timeout, self._on_failure)
         atexit.register(self.close)
 
@@ -91,7 +92,18 @@ class Engine:
 
     def tokenize(self, request: Request | str) -> list[int]:
         """The ids that the model would get for a request's prompt."""
-        return self.model.prompter.tokenize(Request(request) if isinstance(request, str) else request)
+        request = Request(request) if isinstance(request, str) else request
+        if not (request.lora or request.image_sources):
+            return self.model.prompter.tokenize(request)
+        if self.problem:
+            raise EngineError(self.problem)
+        return self.submit(self.tokenize_on_loop(request)).result()
+
+    async def tokenize_on_loop(self, request: Request) -> list[int]:
+        """`tokenize`, for code that runs on the engine's loop."""
+        async with AsyncExitStack() as held:
+            attachments = await self._fetch(request, held)
+            return await self.run_in_thread(lambda: self.model.tokenize(request, attachments), _size([request]))
 
     def detokenize(self, tokens: Sequence[int], skip_special_tokens: bool = False) -> str:
         self.model.check_token_ids("tokens", tokens)
@@ -145,7 +157,7 @@ class Engine:
         atexit.unregister(self.close)
         self._watchdog.close()
         self.halt("The engine was closed.")
-        self._thread.close(self.model.backend.close())
+        self._thread.close(self._close_model())
         self._input_threads.close()
 
     def __enter__(self) -> Self:
@@ -159,11 +171,15 @@ class Engine:
 
         return load_model(self.settings, self._thread.loop, self._on_failure, metrics)
 
+    async def _close_model(self) -> None:
+        await self.model.backend.close()
+        await self.model.adapters.close()
+
     async def _serve(self, requests: Sequence[Request], streams: list[Stream], arrived: float) -> None:
         n, caller = len(streams) // len(requests), streams[0]
         try:
-            prepared = await self._prepare(requests, n)
-            async with asyncio.TaskGroup() as choices:
+            async with AsyncExitStack() as held, asyncio.TaskGroup() as choices:
+                prepared = await self._prepare(requests, n, held)
                 for index, stream in enumerate(streams):
                     choices.create_task(self._answer(prepared[index // n], index % n, stream, caller, arrived))
         except* SpoutError as errors:
@@ -174,10 +190,23 @@ class Engine:
             for stream in streams:
                 stream.finish(SpoutError(f"The request failed with an internal {type(errors.exceptions[0]).__name__}."))
 
-    async def _prepare(self, requests: Sequence[Request], n: int) -> list["PreparedRequest"]:
+    async def _fetch(self, request: Request, held: AsyncExitStack) -> "Attachments":
+        """The request's adapter, which stays on disk until `held` closes, and its images."""
+        from .model import Attachments
+
+        adapter = await held.enter_async_context(self.model.adapters.use(request.lora))
+        return Attachments(adapter, await self.model.load_images(request, self.run_in_thread))
+
+    async def _prepare(self, requests: Sequence[Request], n: int, held: AsyncExitStack) -> list["PreparedRequest"]:
+        self._fetching += n * len(requests)  # Downloads have time limits of their own.
         try:
-            size = sum(request.characters for request in requests)
-            prepared = await self.run_in_thread(lambda: [self.model.prepare(request) for request in requests], size)
+            attachments = [await self._fetch(request, held) for request in requests]
+        finally:
+            self._fetching -= n * len(requests)
+        try:
+            prepared = await self.run_in_thread(
+                lambda: list(map(self.model.prepare, requests, attachments)), _size(requests)
+            )
             _check_totals(prepared, n)
             for one in prepared:
                 await self.model.compile(one)
@@ -190,11 +219,15 @@ class Engine:
     async def _answer(
         self, prepared: "PreparedRequest", choice: int, stream: Stream, caller: object, arrived: float
     ) -> None:
+        adapter = prepared.params.adapter
+        adapter_slot = self._adapter_slots.slot(adapter.id) if adapter else nullcontext()
         mix_slot = self._mix_slots.slot(caller) if prepared.params.request.mixes else nullcontext()
-        async with mix_slot, self._slots.slot(caller):
+        async with adapter_slot, mix_slot, self._slots.slot(caller):
             stream.start()
             self._running += 1
             try:
+                if adapter:
+                    await self.model.load_adapter(adapter)
                 stream.finish(await self.model.generate(prepared, choice, stream, arrived, self._count_step))
             finally:
                 self._running -= 1
@@ -205,13 +238,20 @@ class Engine:
     def _activity(self) -> dict[str, Activity]:
         return {
             "generation": Activity(self._running > 0, self._steps + self.model.backend.progress),
-            "preparing requests": Activity(bool(self._streams) and not self._running, self._prepared + self._steps),
+            "preparing requests": Activity(
+                len(self._streams) > self._fetching and not self._running, self._prepared + self._steps
+            ),
         }
 
     def _on_failure(self, cause: str) -> None:
         if not self.problem and hasattr(self, "model") and self._failing.acquire(blocking=False):
             self.halt(cause)
             self.failure.set_result(cause)
+
+
+def _size(requests: Sequence[Request]) -> int:
+    """The work of preparing these. Even a small image is a large job for a model's processor."""
+    return sum(request.characters + MAX_IMAGE_BYTES * len(request.image_sources) for request in requests)
 
 
 def _check_totals(prepared: list["PreparedRequest"], n: int) -> None:

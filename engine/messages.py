@@ -61,7 +61,8 @@ class Message(BaseModel):
     """One turn of a conversation, in OpenAI's form."""
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str = ""
+    content: str | list[Json] = ""
+    """Text, unless the turn has images. Then it is a list of `text` and `image_url` parts."""
     name: str | None = None
     tool_calls: list[ToolCall] | None = None
     tool_call_id: str | None = None
@@ -74,19 +75,40 @@ class Message(BaseModel):
         if content is None and data.get("role") != "assistant" and not data.get("tool_calls"):
             raise ValueError("needs content")
         if isinstance(content, list):
-            content = "\n".join(text for text in map(_text_of, content) if text is not None)
+            parts = list(filter(None, map(_read_part, content)))
+            content = parts if any("image_url" in part for part in parts) else _text_of(parts)
+        elif content is not None:
+            raise ValueError("content should be a string or a list of parts")
         return {**data, "content": "" if content is None else content}
+
+    @property
+    def text(self) -> str:
+        return self.content if isinstance(self.content, str) else _text_of(self.content)
+
+    @property
+    def image_urls(self) -> list[str]:
+        parts = () if isinstance(self.content, str) else self.content
+        return [part["image_url"]["url"] for part in parts if "image_url" in part]
 
     @property
     def is_system(self) -> bool:
         return self.role in ("system", "developer")
 
 
-def _text_of(part: Any) -> str | None:
+def _text_of(parts: list[Json]) -> str:
+    return "\n".join(part["text"] for part in parts if "text" in part)
+
+
+def _read_part(part: Any) -> Json | None:
     if isinstance(part, dict):
         if part.get("type") in _REASONING_PARTS:
             return None
+        if part.get("type") == "image_url" or part.get("image_url"):
+            url = image.get("url") if isinstance(image := part.get("image_url"), dict) else image
+            if not isinstance(url, str):
+                raise ValueError('an image part should have "image_url": {"url": "data:..."}')
+            return {"type": "image_url", "image_url": {"url": url}}
         part = part.get("text", part.get("refusal"))
     if not isinstance(part, str):
-        raise ValueError("content can hold only text parts")
-    return part
+        raise ValueError("content can hold only text and image_url parts")
+    return {"type": "text", "text": part}

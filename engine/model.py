@@ -2,12 +2,14 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from contextlib import aclosing
-from dataclasses import asdict, dataclass, replace
+from copy import copy
+from dataclasses import asdict, dataclass, field, replace
+from functools import lru_cache
 from typing import Any
 
-from .backend.protocol import Backend, DecodeParams, Phase, TokenMask
+from .backend.protocol import Backend, DecodeParams, Phase, PromptImage, TokenMask
 from .backend.vllm.hardware import find_hardware
 from .backend.vllm.parsers import find_parser, load_parser
 from .backend.vllm.reasoning import choose_thinking_format
@@ -22,15 +24,46 @@ from .decoding.reasoning import Markers
 from .decoding.text import Detokenizer
 from .decoding.thinking import Thinking
 from .decoding.vocabulary import Vocabulary
-from .errors import RequestError
+from .errors import RequestError, SetupError
 from .limits import MAX_STOP_TOKENS
 from .outputs import Chunk, Summary, TokenLogprob
-from .prompt.prompter import ModelInput, Prompter
-from .request import Request, settle_seed
+from .prompt.images import load_images
+from .prompt.prompter import ImagePlacer, ModelInput, Prompter
+from .request import ImageSource, Request, settle_seed
 from .settings import DEFAULT_SYSTEM_PROMPTS, Settings, installed_device
 from .stream import Stream
+from .weights.adapter_store import AdapterStore
+from .weights.adapters import Adapter, AdapterError
+from .weights.fetch import Prepared
 
 __getattr__ = released_names(__name__)
+
+
+@dataclass(frozen=True)
+class Attachments:
+    """What a request names and doesn't hold, once it has been fetched."""
+
+    adapter: Adapter | None = None
+    images: Mapping[ImageSource, PromptImage] = field(default_factory=dict)
+
+
+class ChatFormat:
+    """All that follows from a chat template. An adapter can have its own."""
+
+    def __init__(self, settings: Settings, tokenizer: Any, end_tokens: Iterable[int]) -> None:
+        self.prompter = Prompter(
+            tokenizer,
+            settings.template,
+            end_tokens,
+            DEFAULT_SYSTEM_PROMPTS.get(settings.model_name, ""),
+            lambda source: choose_thinking_format(source, tokenizer, settings.reasoning_parser),
+        )
+        form, added_tokens = self.prompter.thinking.format, tokenizer.get_added_vocab()
+        self.markers = Markers(form, added_tokens) if form else None
+        self.harmony = bool(form and form.channels)
+        if self.harmony and CALL_END in added_tokens:  # Some of gpt-oss's checkpoints leave it out.
+            self.prompter.end_tokens |= {added_tokens[CALL_END]}
+        self.tool_parser = find_parser(self.prompter.template.sample_calls, tokenizer, settings.tool_parser)
 
 
 @dataclass
@@ -50,24 +83,27 @@ class Model:
     backend: Backend
     """Set once vLLM is up. The other parts are made first, so that a bad template fails early."""
 
-    def __init__(self, settings: Settings, tokenizer: Any, vocabulary_size: int, end_tokens: Iterable[int]) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        tokenizer: Any,
+        vocabulary_size: int,
+        end_tokens: Iterable[int],
+        checkpoint: Prepared | None = None,
+    ) -> None:
+        self._settings = settings
+        self._end_tokens = frozenset(end_tokens)
         self.name = settings.model_name
         self.tokenizer = tokenizer
         self.vocabulary_size = vocabulary_size
         self.vocabulary = Vocabulary(tokenizer.backend_tokenizer, vocabulary_size)
-        self.prompter = Prompter(
-            tokenizer,
-            settings.template,
-            end_tokens,
-            DEFAULT_SYSTEM_PROMPTS.get(self.name, ""),
-            lambda source: choose_thinking_format(source, tokenizer, settings.reasoning_parser),
-        )
-        form, added_tokens = self.prompter.thinking.format, tokenizer.get_added_vocab()
-        self._markers = Markers(form, added_tokens) if form else None
-        self._harmony = bool(form and form.channels)
-        if self._harmony and CALL_END in added_tokens:  # Some of gpt-oss's checkpoints leave it out.
-            self.prompter.end_tokens |= {added_tokens[CALL_END]}
-        self.tool_parser = find_parser(self.prompter.template.sample_calls, tokenizer, settings.tool_parser)
+        self.adapters = AdapterStore(checkpoint, settings.lora_sources, settings.hub_cache)
+        self._own_format = ChatFormat(settings, tokenizer, self._end_tokens)
+        self._format_of = lru_cache(len(self.adapters.own) + self.adapters.max_loras)(self._make_format)
+        for adapter in self.adapters.own.values():
+            self._chat_format(adapter)
+        default = self._chat_format(self.adapters.default)
+        self.prompter, self.tool_parser = default.prompter, default.tool_parser
         self.startup_phases: dict[str, float] = {}
 
     def known(self, tokens: Iterable[int]) -> frozenset[int]:
@@ -79,19 +115,38 @@ class Model:
         if not all(0 <= token < self.vocabulary_size for token in tokens):
             raise RequestError(field, f"has a token id outside the vocabulary of {self.vocabulary_size}")
 
-    def prepare(self, request: Request) -> PreparedRequest:
+    async def load_images(
+        self, request: Request, run_in_thread: Callable[[Callable[[], Any], int], Awaitable[Any]]
+    ) -> dict[ImageSource, PromptImage]:
+        if not (sources := request.image_sources):
+            return {}
+        self.backend.check(request)  # Nothing is fetched for a text model.
+        return dict(zip(sources, await load_images(sources, self._settings.allowed_hosts, run_in_thread), strict=True))
+
+    async def load_adapter(self, adapter: Adapter) -> None:
+        try:
+            await self.backend.load_adapter(adapter)
+        except AdapterError as error:
+            raise RequestError("lora", f"{error.source} {error.problem}") from None
+
+    def tokenize(self, request: Request, attachments: Attachments) -> list[int]:
+        return self._format_for(attachments).prompter.tokenize(request, self._placer(request, attachments))
+
+    def prepare(self, request: Request, attachments: Attachments | None = None) -> PreparedRequest:
         """This can take a while, so call it in a thread."""
-        for field in ("prompt_token_ids", "logit_bias", "allowed_token_ids", "stop_token_ids"):
-            self.check_token_ids(field, getattr(request, field) or ())
+        for name in ("prompt_token_ids", "logit_bias", "allowed_token_ids", "stop_token_ids"):
+            self.check_token_ids(name, getattr(request, name) or ())
         self.backend.check(request)
-        if self._harmony and request.offers_tools:
+        attachments = attachments or Attachments(self.adapters.default)
+        chat = self._format_for(attachments)
+        if chat.harmony and request.offers_tools:
             output_format: OutputFormat = HarmonyOutputFormat(request)
         else:
-            output_format = output_format_for(request, self.tool_parser, self.tokenizer)
-        model_input = self.prompter.prepare(request, self.backend.context)
+            output_format = output_format_for(request, chat.tool_parser, self.tokenizer)
+        model_input = chat.prompter.prepare(request, self.backend.context, self._placer(request, attachments))
         if max(map(max, model_input.sequences)) >= self.vocabulary_size:
             raise RequestError("prompt", "has a token that the tokenizer knows and the model doesn't")
-        if len(model_input.end_tokens - self.prompter.end_tokens) > MAX_STOP_TOKENS:
+        if len(model_input.end_tokens - chat.prompter.end_tokens) > MAX_STOP_TOKENS:
             raise RequestError("stop_token_ids", f"and the tokens in stop are past the limit of {MAX_STOP_TOKENS}")
         room = self.backend.context - max(map(len, model_input.sequences))
         if request.min_tokens > room:
@@ -104,21 +159,23 @@ class Model:
             seed=settle_seed(request.seed),
             end_tokens=self.known(model_input.end_tokens),
             dry_breakers=self._sequence_breakers(request) if request.dry_multiplier else None,
+            adapter=attachments.adapter,
+            images=model_input.images,
         )
         healing, thinks = None, model_input.phase is not Phase.ANSWER
         # After thinking, the answer goes on from no text but its prefix.
         if request.token_healing and (model_input.after_thinking or not thinks):
-            params, healing = remove_last_token(params, self.vocabulary, self.prompter.control_tokens)
+            params, healing = remove_last_token(params, self.vocabulary, chat.prompter.control_tokens)
         bans = None
         if request.banned_strings:
             healed = model_input.sequences[0][-1] if healing else None
             pieces, prefix = self._pieces(request), request.answer_prefix or ""
             bans = BannedStrings(request.banned_strings, self.vocabulary, pieces, prefix, healed)
         thinking = None
-        if self._markers and thinks:
+        if chat.markers and thinks:
             lengths = [len(ids) - model_input.after_thinking for ids in model_input.sequences]
-            encode = self.prompter.encode_continuation
-            thinking = Thinking(self._markers, self._pieces(request), model_input.phase, lengths, encode, bans)
+            encode = chat.prompter.encode_continuation
+            thinking = Thinking(chat.markers, self._pieces(request), model_input.phase, lengths, encode, bans)
         return PreparedRequest(model_input, params, output_format, healing, bans, thinking=thinking)
 
     async def compile(self, prepared: PreparedRequest) -> None:
@@ -171,6 +228,34 @@ class Model:
         )
         return Chunk(text, summary, calls, stop_reason=answer.stop_reason, reasoning=reasoning)
 
+    def _format_for(self, attachments: Attachments) -> ChatFormat:
+        try:
+            return self._chat_format(attachments.adapter)
+        except AdapterError as error:
+            raise RequestError("lora", f"{error.source} {error.problem}") from None
+
+    def _chat_format(self, adapter: Adapter | None) -> ChatFormat:
+        if not adapter or not adapter.chat_templates or self._settings.template:
+            return self._own_format
+        served = self.tokenizer.chat_template
+        if adapter.chat_templates in (served, {"default": served}):
+            return self._own_format
+        try:
+            return self._format_of(tuple(adapter.chat_templates.items()))
+        except SetupError as error:
+            problem = str(error).removeprefix("SPOUT_TEMPLATE: ").rstrip(".")
+            raise AdapterError(adapter.name, f"has a template that can't be used: {problem}") from None
+
+    def _make_format(self, templates: tuple[tuple[str, str], ...]) -> ChatFormat:
+        tokenizer = copy(self.tokenizer)
+        tokenizer.chat_template = dict(templates)
+        return ChatFormat(self._settings, tokenizer, self._end_tokens)
+
+    def _placer(self, request: Request, attachments: Attachments) -> ImagePlacer:
+        return lambda ids, sources: self.backend.place_images(
+            ids, [attachments.images[source] for source in sources], request.cache_salt
+        )
+
     def _sequence_breakers(self, request: Request) -> TokenMask:
         """The tokens that hold one of DRY's breakers. For a breaker that no token holds, the last of its own."""
         found = [(breaker, self.vocabulary.search.containing(breaker)) for breaker in request.dry_sequence_breakers]
@@ -197,7 +282,7 @@ class Model:
         """A pass of its own, so that it is the same with healing and mixing. The answer reuses its KV cache."""
         if prepared.prompt_logprobs is None:
             ids = prepared.input.sequences[0]
-            positions = await self.backend.prompt_logprobs(ids, count, prepared.params.request.cache_salt)
+            positions = await self.backend.prompt_logprobs(replace(prepared.params, sequences=[ids]), count)
             first = TokenLogprob(ids[0], self.vocabulary.pieces_with_special[ids[0]])
             prepared.prompt_logprobs = [first, *await asyncio.to_thread(token_logprobs, positions, self.vocabulary)]
         return prepared.prompt_logprobs

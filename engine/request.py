@@ -3,13 +3,24 @@
 import secrets
 from collections.abc import Mapping
 from functools import cached_property
+from pathlib import Path
 from typing import Annotated, Any, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, field_validator, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PlainValidator,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
 
 from .compat import released_names
 from .errors import RequestError
 from .limits import (
+    MAX_IMAGES,
     MAX_LISTED_TOKENS,
     MAX_LOGPROBS,
     MAX_SCHEMA_BYTES,
@@ -59,6 +70,16 @@ def _refuse_bool(value: Any) -> Any:
         raise ValueError("should be a number, not true or false")
     return value
 
+
+def _check_image(value: Any) -> Any:
+    """pydantic would read a string as a path, or bytes as a string."""
+    if not isinstance(value, str | bytes | Path):
+        raise ValueError("should be a data URL, or in Python also bytes or a Path")
+    return value
+
+
+ImageSource = bytes | str | Path
+"""A file's bytes, a data URL or an http(s) URL, or a file. A string is never a path, as it can come from anyone."""
 
 Integer = Annotated[int, BeforeValidator(_refuse_bool)]
 Number = Annotated[float, BeforeValidator(_refuse_bool)]
@@ -149,6 +170,10 @@ class Request(BaseModel):
         None, ge=0, description="Close the thinking after this many tokens, and go on to the answer."
     )
     include_reasoning: bool = Field(True, description="Send the model's reasoning as well as its answer.")
+    images: list[Annotated[ImageSource, PlainValidator(_check_image, json_schema_input_type=str)]] = Field(
+        [], description="Pictures for a vision model. They come before the prompt."
+    )
+    lora: str | None = Field(None, description="The name of the LoRA adapter to answer with.")
 
     def __init__(self, /, prompt: Any = None, **fields: Any) -> None:
         fields = {name: value for name, value in {"prompt": prompt, **fields}.items() if value is not None}
@@ -164,6 +189,11 @@ class Request(BaseModel):
     @classmethod
     def _one_string(cls, strings: Any) -> Any:
         return ([strings] if strings else []) if isinstance(strings, str) else strings
+
+    @field_validator("images", mode="before")
+    @classmethod
+    def _one_image(cls, images: Any) -> Any:
+        return ([images] if images else []) if isinstance(images, str | bytes | Path) else images
 
     @field_validator("regex", "choices")
     @classmethod
@@ -190,13 +220,15 @@ class Request(BaseModel):
     def _check_combinations(self) -> Self:
         if self.prompt_token_ids:
             self._refuse_with("prompt_token_ids", "prompt", "messages", "system_prompt", "mix_system_prompt", "tools")
-            self._refuse_with("prompt_token_ids", "answer_prefix", "thinking")
+            self._refuse_with("prompt_token_ids", "answer_prefix", "thinking", "images")
             if self.max_thinking_tokens is not None:
                 raise RequestError("max_thinking_tokens", "can't be combined with prompt_token_ids")
             if self.prompt_template not in (None, "", RAW_TEMPLATE):
                 self._refuse_with("prompt_token_ids", "prompt_template")
-        elif not self.prompt and not self.messages:
+        elif not self.prompt and not self.messages and not self.images:
             raise RequestError("prompt", "is empty; give a prompt or messages")
+        if (count := len(self.image_sources)) > MAX_IMAGES:
+            raise RequestError("images", f"has {count:,} items; the limit is {MAX_IMAGES}")
         if self.min_tokens > self.max_new_tokens:
             raise RequestError("min_tokens", f"is {self.min_tokens}, above max_new_tokens of {self.max_new_tokens}")
         if not self.mixes and self.mix_alpha != Request.model_fields["mix_alpha"].default:
@@ -236,11 +268,16 @@ class Request(BaseModel):
         size += len(str(self.response_format or ""))
         size += len(self.answer_prefix or "") + sum(len(str(tool)) for tool in self.tools or [])
         for message in self.messages or []:
-            size += _MESSAGE_COST + len(message.content)
+            size += _MESSAGE_COST + len(message.text)
             for call in message.tool_calls or []:
                 size += _MESSAGE_COST + len(call.function.arguments)
         template = self.prompt_template or ""
         return len(template) + size * max(1, template.count("prompt}"))
+
+    @cached_property
+    def image_sources(self) -> list[ImageSource]:
+        """The images of the messages, and then `images`."""
+        return [*(url for message in self.messages or [] for url in message.image_urls), *self.images]
 
     @property
     def is_chat(self) -> bool:

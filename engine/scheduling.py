@@ -59,6 +59,41 @@ class FairQueue:
                 del self._waiting[caller]
 
 
+class AdapterQueue:
+    """Lets in the requests of as many adapters as a batch can hold, in the order in which they came.
+
+    vLLM would pass over a request for one more adapter for as long as the others have any.
+    """
+
+    def __init__(self, adapters: int) -> None:
+        self._adapters = adapters
+        self._holding: Counter[int] = Counter()
+        self._waiting: dict[asyncio.Future[None], int] = {}
+
+    @asynccontextmanager
+    async def slot(self, adapter: int) -> AsyncIterator[None]:
+        turn = asyncio.get_running_loop().create_future()
+        self._waiting[turn] = adapter
+        self._hand_out()
+        try:
+            await turn
+            yield
+        finally:
+            if self._waiting.pop(turn, None) is None:
+                self._holding -= Counter([adapter])
+            self._hand_out()
+
+    def _hand_out(self) -> None:
+        while self._waiting:
+            turn, adapter = next(iter(self._waiting.items()))
+            # The owner of a cancelled turn is about to take it out, and then comes back here.
+            if turn.cancelled() or (adapter not in self._holding and len(self._holding) >= self._adapters):
+                return
+            del self._waiting[turn]
+            self._holding[adapter] += 1
+            turn.set_result(None)
+
+
 class InputThreads:
     """Runs work on callers' input off the event loop. Inputs of a like size take turns, and smaller ones pass them."""
 

@@ -6,7 +6,7 @@ import os
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, SecretStr, ValidationError, field_validator
+from pydantic import BeforeValidator, Field, SecretStr, ValidationError, field_validator
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 from .errors import SetupError
@@ -20,6 +20,21 @@ DEFAULT_SYSTEM_PROMPTS = {
 RUNPOD_VOLUME = Path("/runpod-volume")
 # A mix takes two rows of the batch, so only one slot in this many may hold one.
 SLOTS_PER_MIX = 4
+
+
+def _from_path(value: Any) -> Any:
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def _split(value: Any) -> Any:
+    """A list can be typed as a JSON array, or with commas or spaces between its items."""
+    if not isinstance(value, str):
+        return value
+    return json.loads(value) if value.lstrip().startswith('["') else value.replace(",", " ").replace("[]", "").split()
+
+
+Name = Annotated[str, BeforeValidator(_from_path), Field(min_length=1)]
+Names = Annotated[list[Name], NoDecode, BeforeValidator(_split)]
 
 
 class Settings(BaseSettings):
@@ -37,6 +52,12 @@ class Settings(BaseSettings):
     template: str | None = Field(None, description="A bundled chat template's name, or a Jinja file.")
     tool_parser: str | None = Field(None, description="One of vLLM's tool-call parsers.")
     reasoning_parser: str | None = Field(None, description="One of vLLM's reasoning parsers, or none.")
+    base_model: str | None = Field(None, description="The base, if the model is an adapter that needs another.")
+    loras: Annotated[dict[Name, Name], NoDecode] = Field(
+        {}, description="LoRA adapters: a JSON object of names and their folders or Hub ids."
+    )
+    lora_sources: Names = Field([], description="Patterns of the Hub ids that a caller may name as lora.")
+    allowed_hosts: Names = Field([], description="Hosts that callers' URLs may point to.")
     cache_dir: Path | None = Field(None, description="Where weights and compiled kernels are kept.")
     api_key: SecretStr | None = Field(None, description="The key that HTTP callers must send.")
     engine_args: Annotated[dict[str, Any], NoDecode] = Field({}, description="vLLM's engine arguments, as JSON.")
@@ -51,17 +72,26 @@ class Settings(BaseSettings):
             super().__init__(**{name: value for name, value in values.items() if value not in (None, "")})
         except ValidationError as error:
             first = error.errors()[0]
-            raise SetupError(f"SPOUT_{str(first['loc'][0]).upper()}: {first['msg']}") from None
+            raise SetupError(
+                f"SPOUT_{str(first['loc'][0]).upper()}: {first['msg'].removeprefix('Value error, ')}"
+            ) from None
 
-    @field_validator("engine_args", mode="before")
+    @field_validator("engine_args", "loras", mode="before")
     @classmethod
     def _parse_json(cls, value: Any) -> Any:
         return json.loads(value) if isinstance(value, str) else value
 
-    @field_validator("model", mode="before")
+    @field_validator("model", "base_model", mode="before")
     @classmethod
     def _accept_path(cls, value: Any) -> Any:
-        return os.fspath(value) if isinstance(value, os.PathLike) else value
+        return _from_path(value)
+
+    @field_validator("allowed_hosts")
+    @classmethod
+    def _check_hosts(cls, hosts: list[str]) -> list[str]:
+        if wrong := [host for host in hosts if "/" in host or "*" in host.removeprefix("*.")]:
+            raise ValueError(f"{wrong[0]} should be a host, like example.com, *.example.com or minio:9000")
+        return hosts
 
     @property
     def model_name(self) -> str:

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from ..limits import Json
 from ..request import Request
+from ..weights.adapters import Adapter
 
 TokenMask = NDArray[np.bool_]  # One entry for each token of the vocabulary.
 
@@ -29,6 +30,18 @@ class Grammar(NamedTuple):
     prefix: list[int]  # The tokens of `answer_prefix`, if a match can begin with it.
 
 
+class PromptImage(NamedTuple):
+    image: Any  # Pillow's, upright and in RGB.
+    digest: str  # The SHA-256 of the file, by which caches tell images apart.
+
+
+class PlacedImages(NamedTuple):
+    """A prompt's images as the model takes them."""
+
+    spans: list[range]  # Where each one's tokens are in the prompt.
+    features: Any  # The backend's own.
+
+
 @dataclass(frozen=True)
 class DecodeParams:
     """One answer to decode. `request` gives the sampling fields, and the others here replace its own."""
@@ -45,6 +58,8 @@ class DecodeParams:
     first_tokens: TokenMask | None = None
     later_tokens: TokenMask | None = None
     dry_breakers: TokenMask | None = None
+    adapter: Adapter | None = None
+    images: Sequence[PlacedImages] = ()  # For each of `sequences`, if they have images.
 
 
 class Logprobs(NamedTuple):
@@ -99,6 +114,7 @@ class Backend(Protocol):
     """Its coroutines run on the engine's loop. The rest may be used from any thread."""
 
     context: int
+    takes_images: bool
     progress: int
     """It changes while the engine computes, also in a long prefill that has no output yet."""
 
@@ -111,11 +127,19 @@ class Backend(Protocol):
     async def compile_grammar(self, constraint: Constraint, answer_prefix: str) -> Grammar:
         """Raise `RequestError` if it is malformed or past the limits."""
 
+    def place_images(
+        self, ids: list[int], images: Sequence[PromptImage], cache_salt: str | None
+    ) -> tuple[list[int], PlacedImages]:
+        """Replace each placeholder with its image's tokens. This takes a while, so call it in a thread."""
+
+    async def load_adapter(self, adapter: Adapter) -> None:
+        """Raise `AdapterError` if the engine can't apply it. A request for such an adapter would end the engine."""
+
     def tokens(self, params: DecodeParams) -> AsyncGenerator[Step, None]:
         """The answer's new tokens. Closing the generator stops it."""
 
-    async def prompt_logprobs(self, ids: list[int], count: int, cache_salt: str | None) -> list[Logprobs]:
-        """For each token but the first, with `count` alternatives."""
+    async def prompt_logprobs(self, params: DecodeParams, count: int) -> list[Logprobs]:
+        """For each token of the first sequence but the first, with `count` alternatives."""
 
     async def describe(self) -> Json:
         """The model runner, kernels and limits that are in use."""

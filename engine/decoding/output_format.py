@@ -162,7 +162,7 @@ class OutputFormat:
                 raise RequestError("banned_strings", "rule out every one of choices")
             return Constraint("choice", choices, "choices")
         if self._call_branches:
-            text = {"prefixes": [], "schema": self.schema, "field": self.field}
+            text: Json = {"prefixes": [], "schema": self.schema, "field": self.field}
             return Constraint("grammar", [text, *self._call_branches], self.field)
         return None if self.schema is None else Constraint("json", self.schema, self.field)
 

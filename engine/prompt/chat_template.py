@@ -69,6 +69,7 @@ class ChatTemplate:
         lead = sample.partition("@answer")[0].removeprefix(prompt)
         self.answer_lead = lead if lead.isspace() else ""
         self.takes_images = bool(plain.image_placeholder)
+        self.image_placeholder = plain.image_placeholder
         self.sample = plain.image_placeholder + sample
         """What the template writes of its own. The added tokens in it are control tokens, special or not."""
         self.thinking_tags = plain.thinking_tags | for_tools.thinking_tags

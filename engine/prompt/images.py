@@ -7,19 +7,17 @@ import io
 import re
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from PIL import ExifTags, Image, ImageOps
 
+from ..backend.protocol import PromptImage
 from ..errors import RequestError
 from ..limits import MAX_IMAGE_BYTES, MAX_IMAGE_PIXELS, MAX_IMAGE_SECONDS, MAX_IMAGE_SIDE, MAX_IMAGES, check_image_bytes
+from ..request import ImageSource
 from .image_urls import ImageError, download
-
-ImageSource = bytes | str | Path
-"""A file's bytes, a data URL or an http(s) URL, or a file. A string is never a path, as it can come from anyone."""
 
 # Pillow has dozens of readers, some of which start other programs. JPEG's also reads MPO.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "AVIF", "BMP")
@@ -28,13 +26,6 @@ _DATA_URL = re.compile(r"data:[^,]{0,200};base64,", re.IGNORECASE)
 _URL_SAFE = bytes.maketrans(b"-_", b"+/")
 _WEB_URL = re.compile(r"https?://", re.IGNORECASE)
 _TOO_MANY_PIXELS = f"is past the limit of {MAX_IMAGE_PIXELS // 10**6} megapixels"
-
-
-@dataclass(frozen=True)
-class PromptImage:
-    image: Image.Image
-    digest: str
-    """The SHA-256 of the file, by which caches tell images apart."""
 
 
 async def load_images(

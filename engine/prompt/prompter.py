@@ -2,25 +2,30 @@
 
 import re
 from bisect import bisect_left
-from collections.abc import Callable, Iterable
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import Any, NamedTuple
 
 from tokenizers import Tokenizer
 
-from ..backend.protocol import Phase, ThinkingFormat
+from ..backend.protocol import Phase, PlacedImages, ThinkingFormat
 from ..errors import ContextLengthError, RequestError
 from ..limits import MAX_TEXT_BYTES, Json
 from ..messages import Message
-from ..request import RAW_TEMPLATE, Request
+from ..request import RAW_TEMPLATE, ImageSource, Request
 from .chat_template import ChatTemplate
-from .escaping import Escaper
+from .content import IMAGE, as_parts
+from .escaping import Escaper, unmark
 from .thinking import ThinkingTemplate
 
 _PLACEHOLDER = re.compile(r"\{(prompt|system_prompt)\}")
 # Arguments of the calls that render a template, which a caller's variables must not replace.
 _RESERVED_VARIABLES = {"self", "turns", "messages", "conversation", "tools", "documents", "chat_template", "tokenize"}
+
+# Takes ids with a placeholder for each of these images, and gives the ids with the images' own tokens.
+ImagePlacer = Callable[[list[int], list[ImageSource]], tuple[list[int], PlacedImages]]
 
 
 @dataclass(frozen=True)
@@ -33,12 +38,15 @@ class ModelInput:
     dropped_messages: int
     phase: Phase = Phase.ANSWER  # Where the reply begins.
     after_thinking: int = 0  # How many of the last ids are `answer_prefix`, and so wait for the thinking to end.
+    images: Sequence[PlacedImages] = ()  # For each sequence, if there are any.
 
 
 class _Prompt(NamedTuple):
     ids: list[int]
     phase: Phase = Phase.ANSWER
     after_thinking: int = 0
+    sources: Sequence[ImageSource] = ()
+    images: PlacedImages | None = None
 
 
 class Prompter:
@@ -80,7 +88,7 @@ class Prompter:
         # A model without a token for the end of a turn spells it out.
         self.turn_stops = [turn_end] if turn_end and not closers else []
 
-    def prepare(self, request: Request, context: int) -> ModelInput:
+    def prepare(self, request: Request, context: int, place: ImagePlacer | None = None) -> ModelInput:
         """Tokenise a request, leaving room in `context` for at least one more token."""
         field = "messages" if request.messages else "prompt_token_ids" if request.prompt_token_ids else "prompt"
         if request.system_prompt and len(request.system_prompt) > request.characters / 2:
@@ -94,8 +102,8 @@ class Prompter:
         @cache
         def prompts(cut: int) -> list[_Prompt]:
             kept = [message for message in history[:cut] if message.is_system] + history[cut:]
-            first = self._prompt(request, kept)
-            return [first, self._prompt(request, kept, first)] if request.mixes else [first]
+            first = self._prompt(request, kept, place)
+            return [first, self._prompt(request, kept, place, first)] if request.mixes else [first]
 
         def sequences(cut: int) -> list[list[int]]:
             return [prompt.ids for prompt in prompts(cut)]
@@ -105,6 +113,8 @@ class Prompter:
         second_field = "mix_system_prompt" if longer_system else "mix_prompt"
         for name, ids in zip((field, second_field), sequences(cut), strict=False):
             hint = "; truncate_history drops old turns" if history and not request.truncate_history else ""
+            if images := prompts(cut)[0].images:
+                hint = f"; its images take {sum(map(len, images.spans))}{hint}"
             check_fit(ids, context, name, hint)
         named_ends = {self._controls[stop] for stop in request.stop if stop in self._controls}
         raw = request.prompt_template == RAW_TEMPLATE or request.prompt_token_ids
@@ -117,11 +127,12 @@ class Prompter:
             dropped_messages=sum(not message.is_system for message in history[:cut]),
             phase=prompts(cut)[0].phase,
             after_thinking=prompts(cut)[0].after_thinking,
+            images=[prompt.images for prompt in prompts(cut) if prompt.images],
         )
 
-    def tokenize(self, request: Request) -> list[int]:
+    def tokenize(self, request: Request, place: ImagePlacer | None = None) -> list[int]:
         """The ids of a request's whole prompt, however long it is."""
-        return self._prompt(request, request.messages or []).ids
+        return self._prompt(request, request.messages or [], place).ids
 
     def encode(self, text: str, add_bos: bool = True) -> list[int]:
         """Tokenise rendered text, with exactly one BOS if the model wants one."""
@@ -142,22 +153,47 @@ class Prompter:
             system_prompt = self._system_prompt
         if system_prompt:
             messages = [Message(role="system", content=system_prompt), *messages]
-        return self.template.adapt(messages, tools)
+        return self.template.adapt(list(map(_without_urls, messages)), tools)
 
     def render_turns(self, turns: list[Json], tools: list[Json] | None, **variables: Any) -> str:
         escape = self._escaper.escape
         turns = [self._answer_escaper.escape(turn) if turn["role"] == "assistant" else escape(turn) for turn in turns]
         return self.template.render(turns, escape(tools), **escape(variables))
 
-    def _prompt(self, request: Request, messages: list[Message], first: _Prompt | None = None) -> _Prompt:
+    def _prompt(
+        self, request: Request, messages: list[Message], place: ImagePlacer | None, first: _Prompt | None = None
+    ) -> _Prompt:
         """Given the `first` prompt of a mix, this is the second."""
         if request.prompt_token_ids and not first:
             return _Prompt(request.prompt_token_ids)
-        text, phase = self.thinking.begin_reply(self._render(request, messages, first is not None), request)
+        text, sources = self._render(request, messages, first is not None)
+        if first and sources != first.sources:
+            raise RequestError("mix_system_prompt", "can't replace a system turn that has an image")
+        text, phase = self.thinking.begin_reply(text, request)
         if (first.phase if first else phase) is Phase.ANSWER:
-            return _Prompt(self.encode(text + self._prefix(request), request.add_special_tokens))
-        prefix = self.encode_continuation(self._escaper.escape(request.answer_prefix or ""))
-        return _Prompt(self.encode(text, request.add_special_tokens) + prefix, phase, len(prefix))
+            text, phase, prefix = text + self._prefix(request), Phase.ANSWER, []
+        else:
+            prefix = self.encode_continuation(self._escaper.escape(request.answer_prefix or ""))
+        ids, images = self.encode(text, request.add_special_tokens), None
+        if sources and place:
+            ids, images = self._place_images(text, ids, sources, place)
+        return _Prompt(ids + prefix, phase, len(prefix), sources, images)
+
+    def _place_images(
+        self, text: str, ids: list[int], sources: list[ImageSource], place: ImagePlacer
+    ) -> tuple[list[int], PlacedImages]:
+        placeholder = self.template.image_placeholder
+        if placeholder and (count := text.count(placeholder)) != len(sources):
+            raise RequestError(
+                "images", f"has {len(sources)}, but the prompt has the placeholder {placeholder} {count} times"
+            )
+        placed, images = place(ids, sources)
+        # Where a placeholder is no token of its own, vLLM tokenises the whole prompt again, without our escapes.
+        gained = Counter(placed) - Counter(ids) - Counter(placed[at] for span in images.spans for at in span)
+        for control, token in self._controls.items():
+            if token in gained and unmark(text).count(control) > text.count(control):
+                raise RequestError("images", f"can't be combined with the text {control} on this model")
+        return placed, images
 
     def _prefix(self, request: Request) -> str:
         if not (prefix := request.answer_prefix or ""):
@@ -168,7 +204,8 @@ class Prompter:
         lead = self.template.answer_lead if opens_turn and not prefix[0].isspace() else ""
         return lead + str(self._escaper.escape(prefix))
 
-    def _render(self, request: Request, messages: list[Message], second: bool) -> str:
+    def _render(self, request: Request, messages: list[Message], second: bool) -> tuple[str, list[ImageSource]]:
+        """The prompt's text, and its images in order."""
         prompt, system_prompt = request.prompt, request.system_prompt
         if second and request.mix_system_prompt is not None:
             system_prompt = request.mix_system_prompt
@@ -176,16 +213,21 @@ class Prompter:
         new_prompt = request.mix_prompt if second else None
         switches = self.thinking.variables(request)
         if not request.is_chat:
-            return self._fill(
-                request.prompt_template or RAW_TEMPLATE, prompt if new_prompt is None else new_prompt, system_prompt
-            )
+            template = request.prompt_template or RAW_TEMPLATE
+            return self._fill(template, prompt if new_prompt is None else new_prompt, system_prompt), [*request.images]
 
-        if prompt:
+        if prompt or (request.images and not (messages and messages[-1].role == "user")):
             messages = [*messages, Message(role="user", content=prompt)]
         if new_prompt is not None:
             if not messages or messages[-1].role != "user":
                 raise RequestError("mix_prompt", "replaces the last turn, which must be the user's")
-            messages = [*messages[:-1], Message(role="user", content=new_prompt)]
+            messages = [*messages[:-1], _user_turn(messages[-1].image_urls, new_prompt)]
+        sources: list[ImageSource] = [url for message in messages for url in message.image_urls]
+        if request.images:
+            last = messages[-1]
+            at = len(sources) - len(last.image_urls)
+            sources[at:at] = request.images
+            messages = [*messages[:-1], _user_turn([""] * len(request.images), last.content, last.name)]
         tools = request.offered_tools
         variables: Json = {
             "add_generation_prompt": request.add_generation_prompt and not request.continue_final_message,
@@ -194,7 +236,7 @@ class Prompter:
         if reserved := _RESERVED_VARIABLES & (request.chat_template_kwargs or {}).keys():
             raise RequestError("chat_template_kwargs", f"can't set {min(reserved)}")
         turns = self.turns(messages, tools, system_prompt)
-        return self.render_turns(turns, tools, **variables | switches | (request.chat_template_kwargs or {}))
+        return self.render_turns(turns, tools, **variables | switches | (request.chat_template_kwargs or {})), sources
 
     def _fill(self, template: str, prompt: str, system_prompt: str | None) -> str:
         if template == RAW_TEMPLATE:
@@ -204,6 +246,18 @@ class Prompter:
             raise RequestError("prompt_template", "repeats its placeholders past the limit of 4 MiB of text")
         escaped = self._escaper.escape(values)
         return _PLACEHOLDER.sub(lambda placeholder: escaped[placeholder[1]], template)
+
+
+def _user_turn(urls: list[str], content: str | list[Json], name: str | None = None) -> Message:
+    images = [{"type": "image_url", "image_url": {"url": url}} for url in urls]
+    return Message(role="user", content=[*images, *as_parts(content)], name=name)
+
+
+def _without_urls(message: Message) -> Message:
+    """A template is told only where the images are."""
+    if isinstance(message.content, str):
+        return message
+    return message.model_copy(update={"content": [IMAGE if "image_url" in part else part for part in message.content]})
 
 
 def check_fit(ids: list[int], context: int, field: str, hint: str = "") -> None:

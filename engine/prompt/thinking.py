@@ -62,7 +62,7 @@ class ThinkingTemplate:
 def _phase(prompt: str, request: Request, form: ThinkingFormat) -> Phase:
     if request.is_chat and request.continue_final_message:
         last = request.messages[-1] if request.messages and not request.prompt else None
-        text = last.content.lstrip() if last and last.role == "assistant" else ""
+        text = last.text.lstrip() if last and last.role == "assistant" else ""
         return Phase.THINKING if text.startswith(form.start) and form.end not in text else Phase.ANSWER
     # Only the prompt's end is the template's own. A marker further back may be the caller's text.
     tail = prompt.rstrip()

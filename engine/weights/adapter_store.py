@@ -33,10 +33,14 @@ class AdapterStore:
     """Use it from one event loop."""
 
     def __init__(
-        self, prepared: Prepared, sources: Sequence[str], cache_dir: Path, max_bytes: int = MAX_LORA_CACHE_BYTES
+        self, prepared: Prepared | None, sources: Sequence[str], cache_dir: Path, max_bytes: int = MAX_LORA_CACHE_BYTES
     ) -> None:
         """`sources` has the patterns of the Hub ids that callers may name."""
         self._prepared = prepared
+        self.own = prepared.adapters if prepared else {}
+        """The deployment's adapters, by name."""
+        self.default = prepared.default_adapter if prepared else None
+        self.max_loras = prepared.max_loras if prepared else 0
         self._sources = sources
         self._scratch = Scratch(cache_dir / "spout/adapters")
         self._max_bytes = max_bytes
@@ -48,18 +52,18 @@ class AdapterStore:
 
     def offers(self, name: str) -> bool:
         """Whether a caller may name this adapter. It asks nothing of the Hub."""
-        return name in self._prepared.adapters or (
+        return name in self.own or (
             is_hub_id(name) and any(fnmatchcase(name.lower(), pattern.lower()) for pattern in self._sources)
         )
 
     @asynccontextmanager
     async def use(self, name: str | None) -> AsyncIterator[Adapter | None]:
         """The adapter's folder stays until the block ends. Without a name, it gives the deployment's default."""
-        if not name or name in self._prepared.adapters:
-            yield self._prepared.adapters[name] if name else self._prepared.default_adapter
+        if not name or name in self.own:
+            yield self.own[name] if name else self.default
             return
         if not self.offers(name):
-            offered = ", ".join([*self._prepared.adapters, *self._sources]) or "none"
+            offered = ", ".join([*self.own, *self._sources]) or "none"
             raise RequestError("lora", f"{name[:200]!r} is not an adapter of this deployment, which offers: {offered}")
         key = name.lower()  # The Hub ignores letter case.
         entry = self._entries.get(key) or self._start(key, name)
@@ -101,7 +105,7 @@ class AdapterStore:
             task.exception()  # asyncio would log the error of a download that nobody waits for.
 
     async def _fetch(self, key: str, name: str, entry: _Entry) -> Adapter:
-        base, max_rank = self._prepared.base, self._prepared.max_lora_rank
+        base, max_rank = (self._prepared.base, self._prepared.max_lora_rank) if self._prepared else (None, None)
         try:
             if base is None or max_rank is None:
                 raise AdapterError(name, "can't be loaded, as the engine was started without LoRA")

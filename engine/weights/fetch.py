@@ -3,7 +3,7 @@
 import errno
 import logging
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -29,6 +29,8 @@ log = logging.getLogger("spout")
 
 _SMALL_FILES = (".json", ".jinja", ".model", ".tiktoken", "merges.txt", "vocab.txt")
 _UNUSED = ("trainer_state.json", "measurement.json", "_results.json")
+# Each place in a batch reserves an adapter's worth of the GPU's memory.
+_MOST_LORAS, _CALLERS_LORAS = 8, 4
 _TOKENIZERS = ("tokenizer.json", "tokenizer.model", "vocab.json")
 
 
@@ -50,6 +52,8 @@ class Prepared(Checkpoint):
     base: AdapterBase | None = None
     """What adapters are checked against. It is None where the deployment has no use for them."""
     max_lora_rank: int | None = None
+    max_loras: int = 0
+    """How many different adapters one batch can hold."""
 
 
 def prepare(
@@ -57,14 +61,15 @@ def prepare(
     device: Device | None = None,
     refresh: bool = False,
     while_downloading: Callable[[], object] = lambda: None,
-    *,
-    loras: Mapping[str, str] | None = None,
-    lora_sources: Sequence[str] = (),
-    base_model: str | None = None,
 ) -> Prepared:
     """A whole cached copy is used without asking the Hub, unless `refresh` is set."""
     configure_hub()
-    name, loras = settings.model_name, loras or {}
+    name, loras, lora_sources, base_model = (
+        settings.model_name,
+        settings.loras,
+        settings.lora_sources,
+        settings.base_model,
+    )
     rank_limit = settings.engine_args.get("max_lora_rank")
     if rank_limit not in (None, *RANK_LIMITS):
         raise SetupError(f"SPOUT_ENGINE_ARGS: max_lora_rank should be one of {', '.join(map(str, RANK_LIMITS))}.")
@@ -104,6 +109,8 @@ def prepare(
             default_adapter=default,
             base=base,
             max_lora_rank=rank_limit or max_lora_rank(adapters.values(), bool(lora_sources)),
+            max_loras=settings.engine_args.get("max_loras")
+            or min(_MOST_LORAS, len(adapters) + _CALLERS_LORAS * bool(lora_sources)),
         )
     except OSError as error:
         if error.errno in (errno.ENOSPC, errno.EDQUOT) or "No space left" in str(error):

@@ -59,6 +59,8 @@ FIELDS = {
     "thinking": st.booleans(),
     "max_thinking_tokens": st.integers(-1, 3),
     "include_reasoning": st.booleans(),
+    "lora": texts,
+    "images": st.lists(texts, max_size=2),
     "tool_choice": st.sampled_from(["auto", "none", "required", "weather"]),
 }
 

@@ -103,7 +103,7 @@ class Scripted:
     """A `Backend` that gives the next of `replies` to each request, `sizes` tokens at a step and then one."""
 
     context = 4096
-    busy = False
+    busy = takes_images = False
     progress = 0
 
     def __init__(self, model, *replies, sizes=()):

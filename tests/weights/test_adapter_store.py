@@ -25,7 +25,7 @@ def pirate(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def prepared(pirate):
-    return prepare(Settings(model=SMALL), loras={"pirate": str(pirate)}, lora_sources=SOURCES)
+    return prepare(Settings(model=SMALL, loras={"pirate": pirate}, lora_sources=SOURCES))
 
 
 @pytest.fixture

@@ -48,7 +48,7 @@ def tiny(folder, family="Llama", **sizes):
 
 
 def beside(base, adapter, **settings):
-    return prepare(Settings(model=base, **settings), loras={"pirate": str(adapter)})
+    return prepare(Settings(model=base, loras={"pirate": adapter}, **settings))
 
 
 def edit_tensors(folder, change):
@@ -83,7 +83,7 @@ def test_a_plain_model_needs_no_lora():
     prepared = prepare(Settings(model=SMALL))
     assert (prepared.adapters, prepared.default_adapter, prepared.max_lora_rank) == ({}, None, None)
     with pytest.raises(SetupError, match="SPOUT_BASE_MODEL is set, but .* is not an adapter"):
-        prepare(Settings(model=SMALL), base_model=SMALL)
+        prepare(Settings(model=SMALL, base_model=SMALL))
 
 
 def test_a_merged_model_beside_its_adapter_is_a_model(adapter):
@@ -129,7 +129,7 @@ def test_a_base_that_was_on_the_training_machine(adapter, base):
     edit_config(adapter, base_model_name_or_path=base)
     with pytest.raises(SetupError, match="SPOUT_BASE_MODEL"):
         prepare(Settings(model=adapter))
-    assert prepare(Settings(model=adapter), base_model=SMALL).folder == small_folder()
+    assert prepare(Settings(model=adapter, base_model=SMALL)).folder == small_folder()
 
 
 @pytest.mark.parametrize("write", [checkpoints.write_awq, checkpoints.write_gptq, checkpoints.write_compressed_tensors])
@@ -139,11 +139,11 @@ def test_a_quantised_copy_of_the_base(adapter, tmp_path, monkeypatch, write):
     monkeypatch.setattr(checkpoints, "load_small", lambda: model)
     edit_tensors(adapter, lambda tensors: {name: value for name, value in tensors.items() if ".layers.0." in name})
     write(tmp_path / "base")
-    prepared = prepare(Settings(model=adapter), base_model=str(tmp_path / "base"))
+    prepared = prepare(Settings(model=adapter, base_model=str(tmp_path / "base")))
     assert prepared.format != "plain" and prepared.default_adapter.folder == adapter
     edit_tensors(adapter, lambda tensors: tensors | {f"{Q}.lora_A.weight": torch.ones(8, 72)})
     with pytest.raises(SetupError, match=r"\(576, 72\) in the adapter and \(576, 576\) in the base"):
-        prepare(Settings(model=adapter), base_model=str(tmp_path / "base"))
+        prepare(Settings(model=adapter, base_model=str(tmp_path / "base")))
 
 
 @pytest.mark.parametrize(
@@ -302,7 +302,7 @@ def test_vision_models(tmp_path, family):
 
 
 def test_the_rank_limit(adapter):
-    assert prepare(Settings(model=SMALL), lora_sources=["acme/*"]).max_lora_rank == 64
+    assert prepare(Settings(model=SMALL, lora_sources=["acme/*"])).max_lora_rank == 64
     assert beside(SMALL, adapter, engine_args={"max_lora_rank": 128}).max_lora_rank == 128
     with pytest.raises(SetupError, match=r"has rank 8, and the limit \(max_lora_rank\) is 1"):
         beside(SMALL, adapter, engine_args={"max_lora_rank": 1})
@@ -339,8 +339,9 @@ def test_hub_adapters_are_fetched_with_their_base_and_then_need_no_hub(tmp_path,
     main = write_adapter(tmp_path / "main", base=base, base_name="test/base", revision="v1")
     (main / "additional_chat_templates").mkdir()
     (main / "additional_chat_templates/tool_use.jinja").write_text("Hook")
-    settings = Settings(model="test/main", revision="v2", cache_dir=tmp_path / "cache")
-    loras = {"other": "test/other@v3"}
+    settings = Settings(
+        model="test/main", revision="v2", cache_dir=tmp_path / "cache", loras={"other": "test/other@v3"}
+    )
     with hub() as server:
         use_in_this_process(server, monkeypatch)
         files = files_of(main) | {"adapter_model.bin": b"pickle", "checkpoint-9/adapter_model.safetensors": b"old"}
@@ -348,14 +349,14 @@ def test_hub_adapters_are_fetched_with_their_base_and_then_need_no_hub(tmp_path,
         server.repos = {"test/base": files_of(base), "test/main": files, "test/other": files}
         server.repos["test/dora"] = files | {CONFIG: dora}
         with pytest.raises(SetupError, match="DoRA"):
-            prepare(settings, loras={"dora": "test/dora"})
+            prepare(settings.model_copy(update={"loras": {"dora": "test/dora"}}))
         with pytest.raises(SetupError, match="test/base has no adapter_config.json"):
-            prepare(settings, loras={"whole": "test/base"})
+            prepare(settings.model_copy(update={"loras": {"whole": "test/base"}}))
         assert not any(name.endswith(".safetensors") for name in server.asked)
-        fetched = prepare(settings, refresh=True, loras=loras)
+        fetched = prepare(settings, refresh=True)
         assert not server.asked & {"adapter_model.bin", "checkpoint-9/adapter_model.safetensors"}
         server.paths.clear()
-        again = prepare(settings, loras=loras)
+        again = prepare(settings)
         assert server.paths == []
     refs = {"/".join(path.parts[-3::2]) for path in settings.hub_cache.glob("*/refs/v*")}
     assert refs == {"models--test--base/v1", "models--test--main/v2", "models--test--other/v3"}

@@ -1,7 +1,8 @@
 """Settings, a checkpoint and a device -> vLLM's engine arguments."""
 
-from ...limits import Json
+from ...limits import MAX_IMAGES, Json
 from ...settings import Settings
+from ...weights.fetch import Prepared
 from ...weights.formats import Checkpoint
 from .cgroup import usable_memory
 from .environment import PARALLEL_SIZES
@@ -25,7 +26,12 @@ def engine_arguments(settings: Settings, checkpoint: Checkpoint, hardware: Hardw
         "disable_log_stats": not metrics,
         # Left free, small models pad JSON with blanks until they reach the token limit.
         "structured_outputs_config": {"backend": "guidance", "disable_any_whitespace": True},
+        # A vision model reserves memory for the largest input of each kind that it may get.
+        "limit_mm_per_prompt": {"image": MAX_IMAGES, "video": 0, "audio": 0},
+        "mm_processor_cache_gb": 1,  # Two processes each keep this much. vLLM's default is 4.
     }
+    if isinstance(checkpoint, Prepared):
+        arguments |= _adapter_arguments(checkpoint)
     if checkpoint.format in ("plain", "awq", "gptq", "compressed-tensors"):
         # The files that were checked, even where Mistral's own format lies beside them.
         arguments |= {"config_format": "hf", "load_format": "hf"}
@@ -39,6 +45,18 @@ def engine_arguments(settings: Settings, checkpoint: Checkpoint, hardware: Hardw
         arguments["dtype"] = settings.dtype
     arguments |= settings.engine_args | {"model": str(checkpoint.folder)}
     return arguments | _graph_sizes(arguments) if hardware.device == "gpu" else arguments
+
+
+def _adapter_arguments(prepared: Prepared) -> Json:
+    if not prepared.max_loras:
+        return {}
+    return {
+        "enable_lora": True,
+        "max_lora_rank": prepared.max_lora_rank,
+        "max_loras": prepared.max_loras,
+        "max_cpu_loras": len(prepared.adapters) + prepared.max_loras,  # The deployment's own are never read twice.
+        "tokenizer": str(prepared.tokenizer),
+    }
 
 
 def _graph_sizes(arguments: Json) -> Json:
@@ -71,6 +89,7 @@ def _cpu_arguments(settings: Settings, checkpoint: Checkpoint, hardware: Hardwar
     arguments: Json = {
         "dtype": "bfloat16" if hardware.bfloat16 else "float32",
         "enforce_eager": True,
+        "skip_mm_profiling": True,  # The cache's size is given, and a trial image takes many seconds.
         "block_size": 32,  # The least that its kernels take. Smaller blocks let prompts share more.
         "max_num_batched_tokens": max(512, 2 * settings.max_concurrency),  # Keeps a long prefill's steps short.
         "worker_extension_cls": f"{__package__}.cpu.worker.Extension",

@@ -1,7 +1,7 @@
 """vLLM's `AsyncLLM`, reduced to what decoding needs, with a heartbeat."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, Callable, Sequence
 from contextlib import aclosing, suppress
 from hashlib import sha256
 from itertools import count
@@ -10,6 +10,7 @@ from typing import Any
 from vllm import SamplingParams
 from vllm.exceptions import VLLMClientError
 from vllm.inputs import tokens_input
+from vllm.lora.request import LoRARequest
 from vllm.sampling_params import RequestOutputKind, StructuredOutputsParams
 from vllm.v1.engine.exceptions import EngineDeadError
 
@@ -17,7 +18,9 @@ from ...errors import EngineError, RequestError
 from ...limits import Json
 from ...processes import fatal_signal, kill_with_descendants
 from ...request import Request
-from ..protocol import Constraint, DecodeParams, Grammar, Logprobs, Step
+from ...weights.adapters import Adapter, AdapterError
+from ..protocol import Constraint, DecodeParams, Grammar, Logprobs, PlacedImages, PromptImage, Step
+from . import images as vision
 from .grammar import GrammarCompiler
 from .logs import EngineLog
 from .sampling.options import extra_args
@@ -36,16 +39,20 @@ class VllmBackend:
     def __init__(self, llm: Any, log: EngineLog, stall_timeout: float, on_failure: Callable[[str], None]) -> None:
         self.llm = llm
         self.context: int = llm.model_config.max_model_len
+        self.takes_images = vision.takes_images(llm.renderer)
         self.progress = 0
         self.processes: list[Any] = getattr(llm.engine_core.resources.engine_manager, "processes", [])
         self._vocabulary_size: int = llm.model_config.get_vocab_size()
         self._grammars = GrammarCompiler(llm.tokenizer)
         self._log = log
         self._ids = count()
+        self._loadable: set[int] = set()  # The ids of adapters that vLLM has loaded once.
         self._cause = ""
         self._heartbeat = asyncio.create_task(self._watch(stall_timeout, on_failure))
 
     def check(self, request: Request) -> None:
+        if request.image_sources and not self.takes_images:
+            raise RequestError("images", f"can't be used: {self.llm.model_config.served_model_name} takes only text")
         for field in ("min_p", "logit_bias"):
             if self.llm.vllm_config.speculative_config and getattr(request, field):
                 raise RequestError(field, "can't be combined with speculative decoding")
@@ -58,9 +65,26 @@ class VllmBackend:
     async def compile_grammar(self, constraint: Constraint, answer_prefix: str) -> Grammar:
         return await self._grammars.compile(constraint, answer_prefix)
 
+    def place_images(
+        self, ids: list[int], images: Sequence[PromptImage], cache_salt: str | None
+    ) -> tuple[list[int], PlacedImages]:
+        return vision.place_images(self.llm.renderer, ids, images, cache_salt)
+
+    async def load_adapter(self, adapter: Adapter) -> None:
+        if adapter.id in self._loadable:
+            return
+        try:
+            await self.llm.add_lora(_lora_request(adapter))
+        except EngineDeadError:
+            raise await self.cause_of_death() from None
+        except Exception as error:  # Whatever the worker raised arrives as a plain `Exception`.
+            cause = " ".join(str(error).replace(str(adapter.folder), adapter.name).split())
+            raise AdapterError(adapter.name, f"could not be loaded by vLLM: {cause[:400]}") from None
+        self._loadable.add(adapter.id)
+
     async def tokens(self, params: DecodeParams) -> AsyncGenerator[Step, None]:
         request, began = params.request, bool(params.written)
-        async with aclosing(self._generate(params.sequences[0], self._params(params), request.cache_salt)) as outputs:
+        async with aclosing(self._generate(params, self._params(params))) as outputs:
             async for result in outputs:
                 output = result.outputs[0]
                 if output.finish_reason == "error" and params.schema:
@@ -76,17 +100,23 @@ class VllmBackend:
             field = "mix_system_prompt" if request.mix_prompt is None else "mix_prompt"
             raise RequestError(field, "makes a second prompt that doesn't fit in the KV cache beside the first")
 
-    async def prompt_logprobs(self, ids: list[int], count: int, cache_salt: str | None) -> list[Logprobs]:
+    async def prompt_logprobs(self, params: DecodeParams, count: int) -> list[Logprobs]:
         fixed = {"temperature": 0, "flat_logprobs": True, "detokenize": False, "skip_clone": True}
-        params = SamplingParams(max_tokens=1, prompt_logprobs=count, output_kind=RequestOutputKind.FINAL_ONLY, **fixed)
-        (result,) = [result async for result in self._generate(ids, params, cache_salt)]
+        sampling = SamplingParams(
+            max_tokens=1, prompt_logprobs=count, output_kind=RequestOutputKind.FINAL_ONLY, **fixed
+        )
+        (result,) = [result async for result in self._generate(params, sampling)]
         if not result.outputs[0].token_ids:
             raise EngineError(f"vLLM ended the request with an {result.outputs[0].finish_reason}.")
         return await asyncio.to_thread(_positions, result.prompt_logprobs)
 
-    async def warm_up(self) -> None:
+    async def warm_up(self, adapters: Sequence[Adapter] = ()) -> None:
+        for adapter in adapters:
+            await self.load_adapter(adapter)
         request = Request("Hello")  # For its default sampling.
-        async for _ in self.tokens(DecodeParams(request, [[0]], 2, 0, 0, frozenset())):
+        async for _ in self.tokens(
+            DecodeParams(request, [[0]], 2, 0, 0, frozenset(), adapter=next(iter(adapters), None))
+        ):
             pass
 
     async def describe(self) -> Json:
@@ -158,13 +188,18 @@ class VllmBackend:
             skip_clone=True,
         )
 
-    async def _generate(
-        self, ids: list[int], params: SamplingParams, cache_salt: str | None
-    ) -> AsyncGenerator[Any, None]:
+    async def _generate(self, params: DecodeParams, sampling: SamplingParams) -> AsyncGenerator[Any, None]:
+        cache_salt, lora = params.request.cache_salt, params.adapter and _lora_request(params.adapter)
         # A digest, as vLLM limits a salt's length and characters.
-        prompt = tokens_input(ids, cache_salt=sha256(cache_salt.encode()).hexdigest() if cache_salt else None)
+        prompt = tokens_input(
+            params.sequences[0], cache_salt=sha256(cache_salt.encode()).hexdigest() if cache_salt else None
+        )
+        if params.images:
+            prompt = params.images[0].features | prompt | {"type": "multimodal"}
         try:
-            async with aclosing(self.llm.generate(prompt, params, f"spout-{next(self._ids)}")) as outputs:
+            async with aclosing(
+                self.llm.generate(prompt, sampling, f"spout-{next(self._ids)}", lora_request=lora)
+            ) as outputs:
                 async for output in outputs:
                     yield output
         except VLLMClientError as error:
@@ -197,6 +232,11 @@ class VllmBackend:
             finally:
                 call.cancel()
         return f"The engine died: {fatal_signal(self.processes) or self._log.first_error() or 'its process exited.'}"
+
+
+def _lora_request(adapter: Adapter) -> LoRARequest:
+    # The prefix cache tells adapters apart by name, and one that is downloaded again may have changed.
+    return LoRARequest(f"{adapter.name}#{adapter.id}", adapter.id, str(adapter.folder))
 
 
 def _positions(flat: Any) -> list[Logprobs]:

@@ -21,7 +21,7 @@ from ...errors import SetupError, SpoutError
 from ...limits import Json
 from ...processes import fatal_signal, kill_with_descendants
 from ...settings import Settings, installed_device
-from ...weights.fetch import prepare
+from ...weights.fetch import Prepared, prepare
 from .arguments import engine_arguments
 from .environment import apply_environment, spans_hosts, temporary_sockets
 from .hardware import check_gpu, check_shared_memory, find_hardware
@@ -64,9 +64,12 @@ class Startup:
             self.phases.finish()
 
     def load(
-        self, with_tokenizer: Callable[[Any, int, set[int]], T], on_failure: Callable[[str], None], metrics: bool
+        self,
+        with_tokenizer: Callable[[Any, int, set[int], Prepared], T],
+        on_failure: Callable[[str], None],
+        metrics: bool,
     ) -> tuple[T, "VllmBackend"]:
-        """`with_tokenizer` is called before the weights load, with the vocabulary's size and the end tokens too."""
+        """`with_tokenizer` is called before the weights load, also with the vocabulary's size and the end tokens."""
         settings, device = self._settings, installed_device()
         apply_environment(settings, device)
         self._log = EngineLog(settings.verbose)
@@ -86,9 +89,9 @@ class Startup:
             _import_vllm()
             self.phases.enter("configure")
             arguments = engine_arguments(settings, checkpoint, find_hardware(device), metrics)
-            made, backend = self._supervise(self._launch(arguments, checkpoint.end_tokens, with_tokenizer, on_failure))
+            made, backend = self._supervise(self._launch(arguments, checkpoint, with_tokenizer, on_failure))
             self.phases.enter("warmup")
-            self._warm_up(backend)
+            self._warm_up(backend, checkpoint)
         except BaseException as error:
             with closing(self._log):
                 if isinstance(error, Exception) and not isinstance(error, SpoutError):
@@ -102,8 +105,8 @@ class Startup:
     async def _launch(
         self,
         arguments: Json,
-        end_tokens: set[int],
-        with_tokenizer: Callable[[Any, int, set[int]], T],
+        checkpoint: Prepared,
+        with_tokenizer: Callable[[Any, int, set[int], Prepared], T],
         on_failure: Callable[[str], None],
     ) -> tuple[T, "VllmBackend"]:
         """Runs on the engine's thread. The core is forked from it, and Linux ends the core when that thread ends."""
@@ -121,7 +124,7 @@ class Startup:
         if not spans_hosts(arguments):
             check_shared_memory(config.parallel_config.world_size)
         tokenizer = cached_tokenizer_from_config(config.model_config)
-        made = with_tokenizer(tokenizer, config.model_config.get_vocab_size(), end_tokens)
+        made = with_tokenizer(tokenizer, config.model_config.get_vocab_size(), checkpoint.end_tokens, checkpoint)
         full_context = config.model_config.max_model_len
 
         self.phases.enter("load")
@@ -156,10 +159,10 @@ class Startup:
         self.phases.follow(self._log.text())
         return launching.result()
 
-    def _warm_up(self, backend: "VllmBackend") -> None:
+    def _warm_up(self, backend: "VllmBackend", checkpoint: Prepared) -> None:
         """A first request runs the sampler's kernels, and fails now if it would later."""
         try:
-            self._supervise(backend.warm_up())
+            self._supervise(backend.warm_up(list(checkpoint.adapters.values())))
         except BaseException:
             backend.halt("The start failed.")
             wait([asyncio.run_coroutine_threadsafe(backend.close(), self._loop)], 10)

@@ -1,8 +1,10 @@
 """`spout chat`: a conversation in the terminal."""
 
 import sys
+from base64 import b64encode
 from contextlib import suppress
 from importlib import import_module
+from pathlib import Path
 
 from ...core import Engine
 from ...errors import RequestError
@@ -17,6 +19,7 @@ def chat(settings: Settings, fields: Json) -> int:
     if Request("-", **fields).wants_token_details:  # This also checks the flags before the wait for the engine.
         raise RequestError("chat", "shows only text. For token ids and log-probabilities, use `spout run`")
     opening: list[Json] = fields.pop("messages", None) or []
+    images = [_image_part(image) for image in fields.pop("images", ())]
     history = list(opening)
     with suppress(ImportError):
         import_module("readline")  # Gives `input` line editing and history.
@@ -32,15 +35,22 @@ def chat(settings: Settings, fields: Json) -> int:
                 if line.strip() == "/reset":
                     history = list(opening)
                 elif line.strip():
-                    earlier = None if fields.get("prompt_template") else history
-                    answer = _show_answer(engine, Request(line, messages=earlier, **fields))
-                    history += [{"role": "user", "content": line}, {"role": "assistant", "content": answer}]
+                    turn = {"role": "user", "content": [*(images if history == opening else ()), line]}
+                    asked = {"prompt": line} if fields.get("prompt_template") else {"messages": [*history, turn]}
+                    answer = _show_answer(engine, Request(**asked, **fields))
+                    history += [turn, {"role": "assistant", "content": answer}]
             except RequestError as error:
                 print(f"spout: {error}", file=sys.stderr)
             except KeyboardInterrupt:
                 print()
             except EOFError:
                 return 0
+
+
+def _image_part(image: str | Path) -> Json:
+    if isinstance(image, Path):
+        image = f"data:;base64,{b64encode(image.read_bytes()).decode()}"
+    return {"type": "image_url", "image_url": {"url": image}}
 
 
 def _show_answer(engine: Engine, request: Request) -> str:

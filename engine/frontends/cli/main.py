@@ -4,6 +4,7 @@ import argparse
 import os
 import re
 import sys
+from pathlib import Path
 from types import UnionType
 from typing import Any, Union, get_args, get_origin
 
@@ -21,7 +22,7 @@ def _takes_json(annotation: Any) -> bool:
 
 
 # These flags repeat, once for each string.
-_REPEATED = ("stop", "choices", "banned_strings", "dry_sequence_breakers")
+_REPEATED = ("stop", "choices", "banned_strings", "dry_sequence_breakers", "images")
 _JSON_FIELDS = [
     name for name, field in Request.model_fields.items() if _takes_json(field.annotation) and name not in _REPEATED
 ]
@@ -32,13 +33,18 @@ def _add_flags(parser: argparse.ArgumentParser, title: str, model: Any, skip: st
     for name, field in model.model_fields.items():
         if name == skip:
             continue
-        options: Json = {"metavar": "JSON" if name in (*_JSON_FIELDS, "engine_args") else name.split("_")[-1].upper()}
+        options: Json = {
+            "metavar": "JSON" if name in (*_JSON_FIELDS, "engine_args", "loras") else name.split("_")[-1].upper()
+        }
         if field.annotation in (bool, bool | None):
             options = {"action": argparse.BooleanOptionalAction}
         elif name in _REPEATED:
             options = {"action": "append", "metavar": "TEXT"}
         default = f" (default: {field.default})" if field.default else ""
-        group.add_argument(_flag(name), help=field.description + default, **options)
+        flags = [_flag(name)]
+        if name == "images":
+            flags, options["metavar"] = [*flags, "--image"], "FILE"
+        group.add_argument(*flags, help=field.description + default, **options)
     if model is Request:
         for alias, name in ALIASES.items():
             group.add_argument(_flag(alias), metavar="VALUE", help=f"Another name for {_flag(name)}.")
@@ -93,7 +99,18 @@ def _request_fields(arguments: argparse.Namespace) -> Json:
             fields[name] = parse_json(value, name)
         elif name in _REPEATED and name != "stop":
             fields[name] = [string for text in value for string in _strings_in(text, name)]
+    if "images" in fields:
+        fields["images"] = list(map(_image_source, fields["images"]))
     return fields
+
+
+def _image_source(text: str) -> str | Path:
+    """A missing file is reported now, and not after the wait for the engine."""
+    if re.match(r"data:|https?://", text, re.IGNORECASE):
+        return text
+    if not os.path.exists(path := Path(text).expanduser()):
+        raise RequestError("images", f"there is no file {text}")
+    return path
 
 
 def _strings_in(text: str, name: str) -> list[Any]:

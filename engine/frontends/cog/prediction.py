@@ -46,7 +46,7 @@ def start_prediction(engine: Engine, inputs: Json, record_metric: Callable[[str,
     on_cancel(stream.cancel)
     chunks = _with_metrics(stream, record_metric)
     if fields["messages"] and openai_stream is not None:
-        return _as_openai(chunks, Reply(engine.model.name, chat=True), openai_stream)
+        return _as_openai(chunks, Reply(fields.get("lora") or engine.model.name, chat=True), openai_stream)
     return _as_text(chunks)
 
 

@@ -28,6 +28,8 @@ def _alternatives(annotation: ast.expr) -> list[Json | None]:
             return [None]
         case ast.Subscript(ast.Name("list"), item):
             return [{"type": "array", "items": _alternatives(item)[0]}]
+        case ast.Name("Path") | ast.Attribute(ast.Name("cog"), "Path"):
+            return [{"type": "string", "format": "uri"}]
         case ast.Name(name) if name in _TYPES:
             return [{"type": _TYPES[name]}]
     raise ValueError(f"the type {ast.unparse(annotation)} is not supported")

@@ -66,9 +66,12 @@ def _run_server(folder: Path, settings: Settings, flags: Json, host: str, port: 
         url, (address, port) = url_of(listener), listener.getsockname()[:2]
 
     # The server runs in the project's folder, and paths are relative to this one.
-    for name in ("model", "template", "cache_dir"):
+    for name in ("model", "base_model", "template", "cache_dir"):
         if (value := getattr(settings, name)) and (name == "cache_dir" or Path(value).exists()):
             flags[name] = Path(value).expanduser().absolute()
+    if settings.loras:
+        folders = {name: os.path.abspath(source) for name, source in settings.loras.items() if Path(source).exists()}
+        flags["loras"] = json.dumps(settings.loras | folders)
     environment = {"COG_LOG_LEVEL": "info" if settings.verbose else "error", "LOG_FORMAT": "console"}
     environment["PYTHONWARNINGS"] = "ignore::DeprecationWarning"  # Cog would rather we didn't use BasePredictor.
     environment |= ({} if sys.stderr.isatty() else {"NO_COLOR": "1"}) | os.environ

@@ -46,10 +46,12 @@ class OpenAI:
         if engine.problem:
             raise EngineError(engine.problem)
         if route == MODELS:
-            return {"object": "list", "data": [self._model_card()]}
+            return {"object": "list", "data": list(self._model_cards().values())}
         if route.startswith(f"{MODELS}/"):
-            check_model(route.removeprefix(f"{MODELS}/"), self._name)
-            return self._model_card()
+            cards = self._model_cards()
+            if (name := route.removeprefix(f"{MODELS}/")) not in cards:
+                check_model(name, self._name)
+            return cards[name or self._name]
         size = len(json.dumps(body)) if size is None else size
         if route == DETOKENIZE:
             return await engine.run_in_thread(partial(self._detokenize, body), size)
@@ -58,10 +60,12 @@ class OpenAI:
         if route == TOKENIZE and body.get("prompt") == "":  # No `Request` has an empty prompt.
             return self._tokenized(engine.model.prompter.encode("", body.get("add_special_tokens") is not False), True)
         chat = route == CHAT or (route == TOKENIZE and bool(body.get("messages")))
-        call = await engine.run_in_thread(partial(read_call, body, chat, self._name), size)
+        call = await engine.run_in_thread(
+            partial(read_call, body, chat, self._name, engine.model.adapters.offers), size
+        )
         on_ignored(call.ignored)
         if route == TOKENIZE:
-            return await engine.run_in_thread(partial(self._tokenize, call), size)
+            return await self._tokenize(call, size)
         return await self._complete(call, chat, interval, size)
 
     async def _complete(self, call: CompletionCall, chat: bool, interval: float, size: int) -> Json | Events:
@@ -69,7 +73,7 @@ class OpenAI:
         echoes = (
             await engine.run_in_thread(partial(self._prompt_texts, call), size) if options.echo and not chat else []
         )
-        reply = Reply(self._name, chat, call, echoes)
+        reply = Reply(call.requests[0].lora or self._name, chat, call, echoes)
         streams = engine.stream_choices(call.requests, options.n, interval=interval)
         if options.stream:
             return await choice_events(streams, reply.piece, reply.closing, DONE)
@@ -87,6 +91,11 @@ class OpenAI:
             for request in call.requests
         ]
 
+    def _model_cards(self) -> dict[str, Json]:
+        card, adapters = self._model_card(), self._engine.model.adapters
+        names = [name for name, adapter in adapters.own.items() if adapter is not adapters.default]
+        return {self._name: card} | {name: card | {"id": name, "root": name, "parent": self._name} for name in names}
+
     def _model_card(self) -> Json:
         card = {"id": self._name, "object": "model", "created": self._created, "owned_by": "spout"}
         return card | {
@@ -96,17 +105,19 @@ class OpenAI:
             "permission": [],
         }
 
-    def _tokenize(self, call: CompletionCall) -> Json:
+    async def _tokenize(self, call: CompletionCall, size: int) -> Json:
         if len(call.requests) > 1 or call.requests[0].prompt_token_ids:
             raise RequestError("prompt", "should be one string")
-        return self._tokenized(self._engine.tokenize(call.requests[0]), call.options.return_token_strs)
+        tokens = await self._engine.tokenize_on_loop(call.requests[0])
+        return await self._engine.run_in_thread(partial(self._tokenized, tokens, call.options.return_token_strs), size)
 
     def _tokenized(self, tokens: list[int], with_strings: bool) -> Json:
         strings = self._engine.model.tokenizer.convert_ids_to_tokens(tokens) if with_strings else None
         return {"count": len(tokens), "max_model_len": self._engine.context, "tokens": tokens, "token_strs": strings}
 
     def _detokenize(self, body: Json) -> Json:
-        check_model(body.get("model"), self._name)
+        if not self._engine.model.adapters.offers(str(body.get("model"))):
+            check_model(body.get("model"), self._name)
         try:
             return {"prompt": self._engine.detokenize(_TOKENS.validate_python(body.get("tokens")))}
         except ValidationError as error:

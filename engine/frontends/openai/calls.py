@@ -1,5 +1,6 @@
 """A body of OpenAI's API -> the `Request`s that it stands for."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -46,14 +47,21 @@ class CompletionCall:
     """The caller wants the prompt scored, and no answer."""
 
 
-def read_call(body: Json, chat: bool, served_name: str) -> CompletionCall:
+def read_call(
+    body: Json, chat: bool, served_name: str, is_adapter: Callable[[str], bool] = lambda _: False
+) -> CompletionCall:
     check_size(body)
     fields, ignored = sort_fields(body)
     try:
         options = Options.model_validate(fields)
     except ValidationError as error:
         raise field_error(error) from None
-    check_model(options.model, served_name)
+    if options.model != served_name and is_adapter(options.model):
+        if (fields.get("lora") or options.model) != options.model:
+            raise RequestError("lora", "names another adapter than model does; give only one of them")
+        fields["lora"] = options.model
+    else:
+        check_model(options.model, served_name)
     fields = {name: value for name, value in fields.items() if name not in CALL_FIELDS}
     fields["logprobs"] = _logprobs(fields.get("logprobs"), options)
     if options.stream_options.continuous_usage_stats:
@@ -74,7 +82,7 @@ def read_call(body: Json, chat: bool, served_name: str) -> CompletionCall:
 
 def check_model(name: Any, served_name: str) -> None:
     if name and name != served_name:
-        raise RequestError("model", f"should be {served_name}")
+        raise RequestError("model", f"should be {served_name}, or an adapter that /v1/models lists")
 
 
 def _logprobs(given: Any, options: Options) -> Any:

@@ -58,7 +58,7 @@ _NEUTRAL = {
 # Without these, the caller would get another kind of answer than the one that was asked for.
 _REFUSED = {
     **dict.fromkeys(
-        ("audio", "modalities", "images", "prompt_embeds"), "is not supported: Spout takes and writes only text"
+        ("audio", "modalities", "prompt_embeds"), "is not supported: Spout takes text and images, and writes only text"
     ),
     **dict.fromkeys(
         ("previous_response_id", "conversation"), "is not supported: nothing is stored, so send all the messages"

@@ -10,7 +10,7 @@ from ...settings import Settings
 from ..openai.shapes import CHAT, COMPLETIONS
 
 CHATML_END = "<|im_end|>"
-_NEED_A_CHAT = ("messages", "system_prompt", "mix_system_prompt", "tools")
+_NEED_A_CHAT = ("messages", "system_prompt", "mix_system_prompt", "tools", "images")
 
 SETTING_VARIABLES = {
     "MODEL_NAME": "model",
@@ -78,7 +78,7 @@ def worker_vllm_call(job_input: Any) -> tuple[str, Json]:
                 if fields[name] != inner.get(name, False):
                     raise RequestError(name[:64], f"belongs inside {body}")
             return str(fields.get(route, CHAT)), inner
-    if not any(fields.get(name) for name in ("prompt", "messages", "prompt_token_ids")):
+    if not any(fields.get(name) for name in ("prompt", "messages", "prompt_token_ids", "images")):
         raise RequestError("input", "needs prompt, messages or openai_route")
     if fields.pop("apply_chat_template", False) or any(fields.get(name) for name in _NEED_A_CHAT):
         if "prompt" in fields and not fields.keys() & {"messages", "prompt_template"}:

@@ -18,6 +18,7 @@ class SamplerOptions:
 
     seed: int = 0
     second_prompt: list[int] | None = None
+    second_image_offsets: Sequence[int] = ()
     alpha: float = 0
     written: Sequence[int] = ()
     grammar_prefix: Sequence[int] = ()
@@ -84,6 +85,7 @@ def extra_args(params: DecodeParams, top_k: int) -> Json | None:
     }
     if len(params.sequences) > 1:
         values |= {"second_prompt": params.sequences[1], "alpha": request.mix_alpha}
+        values["second_image_offsets"] = [span.start for images in params.images[1:] for span in images.spans]
     if request.dry_multiplier:
         values["dry"] = request.dry_multiplier, request.dry_base, request.dry_allowed_length
         values["dry_breakers"] = _pack(params.dry_breakers)

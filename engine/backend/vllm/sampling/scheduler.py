@@ -10,7 +10,7 @@ This can go once vLLM has classifier-free guidance, or another way to schedule r
 """
 
 from copy import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from time import monotonic
 from typing import Any
 
@@ -218,6 +218,10 @@ def _follower(leader: Any, options: SamplerOptions) -> Any:
         None,
         client_index=leader.client_index,
         arrival_time=leader.arrival_time,
+        mm_features=[
+            replace(image, mm_position=replace(image.mm_position, offset=offset))
+            for image, offset in zip(leader.mm_features, options.second_image_offsets, strict=True)
+        ],
         lora_request=leader.lora_request,
         cache_salt=leader.cache_salt,
         priority=leader.priority,

@@ -1,0 +1,37 @@
+"""Runs the model's own image processor, which vLLM holds."""
+
+import time
+from collections.abc import Sequence
+from hashlib import sha256
+from typing import Any
+
+from vllm.exceptions import VLLMClientError
+
+from ...errors import RequestError
+from ..protocol import PlacedImages, PromptImage
+
+
+def takes_images(renderer: Any) -> bool:
+    return bool(renderer.mm_processor and renderer.mm_processor.info.allowed_mm_limits.get("image"))
+
+
+def place_images(
+    renderer: Any, ids: list[int], images: Sequence[PromptImage], cache_salt: str | None
+) -> tuple[list[int], PlacedImages]:
+    # vLLM's caches of pixels and of the encoder's output know no salt, so it goes into the image's name.
+    names = [sha256(f"{one.digest}{cache_salt or ''}".encode()).hexdigest() for one in images]
+    prompt = {
+        "prompt_token_ids": ids,
+        "multi_modal_data": {"image": [one.image for one in images]},
+        "multi_modal_uuids": {"image": names},
+    }
+    try:
+        # The usual cache counts on each prompt reaching the core, once and in order. Ours may be cut, or sent again.
+        work = renderer._mm_executor.submit(renderer.process_for_engine, prompt, time.time(), skip_mm_cache=True)
+        features = work.result()
+    except (VLLMClientError, ValueError, RuntimeError) as error:
+        cause = " ".join(str(error.__cause__ or error).split())
+        raise RequestError("images", f"were refused by the model's image processor: {cause[:300]}") from None
+    del features["arrival_time"]
+    spans = [range(place.offset, place.offset + place.length) for place in features["mm_placeholders"]["image"]]
+    return features.pop("prompt_token_ids"), PlacedImages(spans, features)
