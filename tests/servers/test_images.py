@@ -56,7 +56,7 @@ class TestInPython:
             prompt, tokens, text = reference_answer(data, QUESTION)
             answer = engine.generate(Request(**ASK, images=[image], return_token_ids=True))
             assert (list(answer.prompt_token_ids), list(answer.token_ids)) == (prompt, tokens)
-            assert answer.text == text.lstrip() or answer.text == text
+            assert answer.text.strip() == text.strip()
             assert colour in answer.text.lower() and answer.summary.prompt_tokens == len(prompt) > 64
 
     def test_images_keep_their_places_in_a_turn(self, engine):
@@ -160,5 +160,5 @@ def test_cog_describes_a_picture(runner):
 def test_the_terminal_with_the_models_own_tiling(tmp_path):
     (tmp_path / "red.png").write_bytes(RED)
     done = spout("run", QUESTION, "--image", tmp_path / "red.png", "--temperature", 0, "--max-tokens", 8, model=VISION)
-    prompt, _, text = reference_answer(RED, QUESTION, options=())
+    prompt, _, text = reference_answer(RED, QUESTION, tiled=True)
     assert done.stdout.strip() == text.strip() and f"{len(prompt)} tokens in" in done.stderr

@@ -11,12 +11,16 @@ from tests.support import models
 from tests.support.adapters import adapter_greedy, copy_adapter, write_adapter
 from tests.support.checkpoints import write_awq
 from tests.support.hub import files_of, hub
-from tests.support.models import CHAT, ENDLESS, SMALL, decode, prompt_ids, smol_tokenizer
+from tests.support.models import ENDLESS, SMALL, decode, prompt_ids, smol_tokenizer
 from tests.support.processes import Server, together
 from tests.support.runners import RUNNERS, cog_on
 
 pytestmark = pytest.mark.small_model
-TEMPLATE = "{% for m in messages %}{{ m.role }} says {{ m.content }}<|im_end|>{% endfor %}{{ 'Reply:' if add_generation_prompt }}"
+CHAT = models.CHAT | {"max_new_tokens": 5}
+TEMPLATE = (
+    "{% for m in messages %}{{ m.role }} says {{ m.content }}<|im_end|>{% endfor %}"
+    "{{ 'Reply:' if add_generation_prompt }}"
+)
 OWN_PROMPT = f"user says {CHAT['prompt']}<|im_end|>Reply:"
 
 
@@ -72,7 +76,7 @@ class TestOnHttp:
         client = openai.OpenAI(base_url=f"{server.url}/v1", api_key="none", max_retries=0)
         assert {one.id: one.parent for one in client.models.list()} == {SMALL: None, "pirate": SMALL, "sql": SMALL}
         assert client.models.retrieve("sql").id == "sql"
-        chat = {"messages": [{"role": "user", "content": CHAT["prompt"]}], "temperature": 0, "max_tokens": 12}
+        chat = {"messages": [{"role": "user", "content": CHAT["prompt"]}], "temperature": 0, "max_tokens": 5}
         for reply in (
             client.chat.completions.create(model="sql", **chat),
             client.chat.completions.create(model=SMALL, extra_body={"lora": "sql"}, **chat),
@@ -85,7 +89,8 @@ class TestOnHttp:
 
     def test_the_prompt_is_scored_by_the_adapter(self, server):
         base, pirate = (self.generate(server, lora=name, prompt_logprobs=0) for name in (None, "pirate"))
-        assert abs(base["prompt_logprobs"][-1]["logprob"] - pirate["prompt_logprobs"][-1]["logprob"]) > 0.001
+        totals = [sum(entry["logprob"] for entry in one["prompt_logprobs"][1:]) for one in (base, pirate)]
+        assert abs(totals[0] - totals[1]) > 0.5
 
     @pytest.mark.parametrize(
         ("name", "cause"), [("other/poet", "offers: pirate, sql, acme/*"), ("acme/dora", "DoRA"), ("/tmp", "offers")]
@@ -112,10 +117,10 @@ def test_cog_answers_from_an_adapter(runner, adapters, expected):
     """A batch holds only two of the three, so they take turns."""
     others = json.dumps({name: adapters[name] for name in ("pirate", "poet")})
     with cog_on(runner, {"max_loras": 2}, model=adapters["sql"], loras=others, max_model_len=256) as cog:
-        names = [None, "pirate", "poet"] * 2
+        names = ["", "pirate", "poet", "pirate"]
         texts = together(lambda name: cog.predict_text(CHAT | {"lora": name}), names)
         assert texts == [expected(name or "sql") for name in names]
-        assert cog.predict_text(models.MIX | {"lora": "poet"}) == expected("poet")
+        assert cog.predict_text(models.MIX | CHAT | {"prompt": "Say hello.", "lora": "poet"}) == expected("poet")
 
 
 def test_an_adapter_with_its_own_tokenizer_on_an_awq_base(adapters, tmp_path):

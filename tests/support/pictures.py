@@ -38,13 +38,13 @@ def _reference():
 
 
 @cache
-def reference_answer(*parts, count=8, options=tuple(ONE_TILE.items())):
+def reference_answer(*parts, count=8, tiled=False):
     """The prompt's ids, and the greedy answer's ids and text, for a user's turn of texts and image files."""
     processor, model = _reference()
     content = [{"type": "text", "text": part} if isinstance(part, str) else {"type": "image"} for part in parts]
     text = processor.apply_chat_template([{"role": "user", "content": content}], add_generation_prompt=True)
     images = [Image.open(io.BytesIO(part)) for part in parts if isinstance(part, bytes)]
-    inputs = processor(text=text, images=[images], return_tensors="pt", **dict(options))
+    inputs = processor(text=text, images=[images], return_tensors="pt", **{} if tiled else ONE_TILE)
     prompt = inputs["input_ids"][0].tolist()
     answer = model.generate(**inputs, max_new_tokens=count, do_sample=False)[0, len(prompt) :].tolist()
     return prompt, answer, processor.decode(answer, skip_special_tokens=True)
