@@ -178,12 +178,14 @@ def test_a_familys_call_is_read_back_whole_and_streamed(syntax):
 
 @EVERY_SYNTAX
 def test_a_model_finds_its_familys_call_after_the_thinking(syntax):
-    template = writing_calls(*syntax[1:3]) + "{{ '<think>' if add_generation_prompt }}"
-    tokenizer = byte_tokenizer(template, "<think>", "</think>", *syntax[3:])
+    # Hunyuan's parser takes its tokens' suffix from any one of them, which a plain <think> would leave to chance.
+    opening, closing = tags("m:think" if syntax[0] == "hy_v4" else "think")
+    template = writing_calls(*syntax[1:3]) + "{{ '" + opening + "' if add_generation_prompt }}"
+    tokenizer = byte_tokenizer(template, opening, closing, *syntax[3:])
     model = Model(Settings(model=SMALL), tokenizer, len(tokenizer), ())
     call = model.prompter.template.sample_calls[0]
     musing = call.replace("Le Havre", "Oslo").strip()
-    backend = Scripted(model, f"{musing}</think>\n\n{call}<|im_end|>")
+    backend = Scripted(model, f"{musing}{closing}\n\n{call}<|im_end|>")
     answer = join(reply_chunks(model, backend, tools=[TOOL], max_tokens=2000))
     calls = [(call.function.name, json.loads(call.function.arguments)) for call in answer.tool_calls]
     assert (model.tool_parser, answer.reasoning, answer.text, calls) == (syntax[0], musing, "", THE_CALL)
