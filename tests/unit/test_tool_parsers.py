@@ -233,8 +233,13 @@ def test_a_template_that_forgets_the_quotes_of_a_python_call():
 
 @pytest.mark.parametrize(
     "call",
-    ["<function=NAME>JSON</function>", "<tool_call>NAME JSON</tool_call>", f"<|im_end|><tool_call>{HERMES_CALL}"],
-    ids=["not Qwen's", "not Hermes's", "after the end of the turn"],
+    [
+        "<function=NAME>JSON</function>",
+        "<tool_call>NAME JSON</tool_call>",
+        f"<CALLS>[{HERMES_CALL}]</CALLS>",
+        f"<|im_end|><tool_call>{HERMES_CALL}",
+    ],
+    ids=["not Qwen's", "not Hermes's", "not Llama's", "after the end of the turn"],
 )
 def test_a_template_that_no_parser_reads_refuses_auto_and_takes_forced_calls(call):
     assert start(byte_tokenizer(writing_calls(call)))[0] is None

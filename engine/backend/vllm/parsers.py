@@ -80,7 +80,10 @@ def _start(family: Family, text: str) -> int:
 
 def _reads(name: str, text: str, tokenizer: Any) -> bool:
     parser = _VllmParser(name, tokenizer)
-    _, calls = parser.parse(text[_start(parser.family, text) :], [sample_call.TOOL])
+    start = _start(parser.family, text)
+    if text[:start].strip() and text.startswith("{", start):
+        return False  # It found JSON inside another family's tags, which would reach the caller as text.
+    _, calls = parser.parse(text[start:], [sample_call.TOOL])
     return [(name, json.loads(arguments)) for name, arguments in calls] == [(sample_call.NAME, sample_call.ARGUMENTS)]
 
 
