@@ -32,6 +32,7 @@ FUNCTION = "<function=NAME>\nPAIRS</function>"
 PARAMETER = "<parameter=KEY>\nVALUE\n</parameter>\n"
 INVOKE, NAMED = '<invoke name="NAME">PAIRS</invoke>', '<parameter name="KEY">VALUE</parameter>'
 KEY_VALUE = "<arg_key>KEY</arg_key><arg_value>VALUE</arg_value>"
+ACTION = '{"tool_call_id": "0", "tool_name": "NAME", "parameters": JSON}'
 HUNYUAN = "<tool_calls:x><tool_call:x>NAME{}PAIRS</tool_call:x></tool_calls:x>"
 
 
@@ -80,6 +81,7 @@ SYNTAXES = [
     ("pythonic", "[NAME(PAIRS)]", PYTHON),
     ("xlam", f"[{HERMES_CALL}]"),
     ("apertus", '<|tools_prefix|>[{"NAME": JSON}]<|tools_suffix|>'),
+    ("cohere_command3", f"<|START_ACTION|>[\n  {ACTION}\n]<|END_ACTION|>"),
     ("deepseek_v3", deepseek("function<｜tool▁sep｜>NAME\n```json\nJSON\n```")),
     ("deepseek_v31", deepseek("NAME<｜tool▁sep｜>JSON")),
     ("deepseek_v32", *dsml("function_calls")),
@@ -192,6 +194,14 @@ def test_a_model_finds_its_familys_call_after_the_thinking(syntax):
 
 
 @EVERY_SYNTAX
+def test_a_familys_call_keeps_its_letters(syntax):
+    tokenizer = tokenizer_for(syntax)
+    parser, answer = start(tokenizer)
+    _, ((_, arguments),) = load_parser(parser, tokenizer).parse(answer.replace("Le Havre", "Köln"), [TOOL])
+    assert '"Köln"' in arguments
+
+
+@EVERY_SYNTAX
 def test_a_call_that_is_cut_short_is_never_a_wrong_one(syntax):
     tokenizer = tokenizer_for(syntax)
     parser, answer = start(tokenizer)
@@ -276,6 +286,23 @@ def test_a_call_may_have_no_arguments():
 def test_text_in_a_familys_channels_comes_without_them():
     tokenizer = byte_tokenizer(CHATML, "<|eom|>")
     assert read("muse_glimmer", tokenizer, " to=user<|message|>Sunny.") == ("Sunny.", [])
+
+
+@pytest.mark.parametrize("thinking", ["", "<|START_THINKING|>Hm.<|END_THINKING|>"])
+def test_coheres_text_and_calls_come_without_their_markers(thinking):
+    call = f"<|START_THINKING|><|END_THINKING|><|START_ACTION|>[{ACTION}]<|END_ACTION|>"
+    text = "{{ ('<|START_RESPONSE|>%s<|END_RESPONSE|>' if m.role == 'assistant' and m.content else '%s') % m.content }}"
+    tokenizer = byte_tokenizer(writing_calls(call).replace("{{ m.content }}", text))
+    model = Model(Settings(model=SMALL), tokenizer, len(tokenizer), ())
+
+    def ask(reply):
+        answer = join(reply_chunks(model, Scripted(model, f"{thinking}{reply}</s>"), tools=[TOOL]))
+        assert answer.reasoning == ("Hm." if thinking else "")
+        return answer.text, [(call.function.name, json.loads(call.function.arguments)) for call in answer.tool_calls]
+
+    action = ACTION.replace("NAME", NAME).replace("JSON", json.dumps(ARGUMENTS))
+    assert ask(f"<|START_ACTION|>[{action}, {action}]<|END_ACTION|>") == ("", THE_CALL * 2)
+    assert ask("<|START_RESPONSE|>Sunny.<|END_RESPONSE|>") == ("Sunny.", [])
 
 
 def test_smollm3_and_smollm2():

@@ -10,7 +10,7 @@ from ...errors import SetupError
 from ...limits import Json
 from .. import sample_call
 from ..protocol import ToolParser
-from .tool_families import BRACE, FAMILIES, PLACEHOLDERS, WHOLE_ANSWER, Family
+from .tool_families import BRACE, COHERE, FAMILIES, PLACEHOLDERS, WHOLE_ANSWER, Family
 
 log = logging.getLogger("spout")
 
@@ -97,17 +97,16 @@ class _VllmParser:
     def parse(self, text: str, tools: list[Json]) -> tuple[str, list[tuple[str, str]]]:
         """Where a call is malformed, cut short or misread, all of the text stays text."""
         try:
-            found = self._extract(_MISTRAL_ID.sub("", text) if self._name == "mistral" else text, tools)
+            rest, calls = _extract_cohere(text) if self.family is COHERE else self._extract(text, tools)
         except Exception:  # A parser fails in its own way on a token that the vocabulary lacks, or on broken text.
             return text, []
-        calls = [(call.function.name, call.function.arguments) for call in found.tool_calls if found.tools_called]
         if not calls:
-            return (found.content or text) if self.openings == WHOLE_ANSWER else text, []
+            return (rest or text) if self.openings == WHOLE_ANSWER else text, []
         if _is_cut_short(self.family, text, len(calls)) or not all(_is_sound(*call, text, tools) for call in calls):
             return text, []
-        return found.content or "", calls
+        return rest, calls
 
-    def _extract(self, text: str, tools: list[Json]) -> Any:
+    def _extract(self, text: str, tools: list[Json]) -> tuple[str, list[tuple[str, str]]]:
         from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
         from vllm.tool_parsers import ToolParserManager
 
@@ -119,7 +118,17 @@ class _VllmParser:
         parser: Any = ToolParserManager.get_tool_parser(self._name)
         if self.family is FAMILIES["llama3_json"]:  # It insists on Llama 3's <|python_tag|>, but never uses its id.
             parser = type(parser.__name__, (parser,), {"vocab": {parser.bot_token: 0}})
-        return parser(self._tokenizer, request.tools).extract_tool_calls(text, request)
+        text = _MISTRAL_ID.sub("", text) if self._name == "mistral" else text
+        found = parser(self._tokenizer, request.tools).extract_tool_calls(text, request)
+        calls = [(call.function.name, call.function.arguments) for call in found.tool_calls if found.tools_called]
+        return found.content or "", calls
+
+
+def _extract_cohere(text: str) -> tuple[str, list[tuple[str, str]]]:
+    """vLLM's parsers for this family need the cohere_melody package, which vLLM doesn't install."""
+    before, _, action = text.partition(COHERE.markers[0])
+    calls, _ = json.JSONDecoder().raw_decode(action.lstrip())
+    return before, [(str(call["tool_name"]), json.dumps(call["parameters"], ensure_ascii=False)) for call in calls]
 
 
 def _is_cut_short(family: Family, text: str, calls: int) -> bool:

@@ -24,6 +24,7 @@ _QWEN_XML = Family(("<tool_call>", "<function="), closer="</function>")
 _GLM = Family(("<tool_call>",), closer="</tool_call>")
 _LLAMA = Family(("<|python_tag|>", '{"name"'), ("{",))
 _DEEPSEEK = Family(("<｜tool▁calls▁begin｜>",))
+COHERE = Family(("<|START_ACTION|>",))
 _HUNYUAN = Family(("<tool_calls>", "<tool_calls:"), closer="</tool_call")
 
 # Where several read the same call, the first is chosen.
@@ -39,6 +40,7 @@ FAMILIES = {
     "pythonic": Family(openings=("[",)),
     "xlam": Family(("<tool_call>", "[TOOL_CALLS]"), ("[", "```")),
     "apertus": Family(("<|tools_prefix|>",), closer=BRACE),
+    "cohere_command3": COHERE,
     "deepseek_v3": _DEEPSEEK,
     "deepseek_v31": _DEEPSEEK,
     "deepseek_v32": Family(("<｜DSML｜function_calls>", "<｜DSML｜invoke"), closer="</｜DSML｜invoke>"),
@@ -69,6 +71,7 @@ FAMILIES = {
     "kimi_k3": Family(openings=WHOLE_ANSWER, token="<|open|>"),
     "muse_glimmer": Family(openings=WHOLE_ANSWER, token="<|eom|>"),
     # These read the syntax of one above, so only the setting chooses them.
+    "cohere_command4": COHERE,
     "ernie45": _HERMES,
     "granite4": _HERMES,
     "qwen3_json": _HERMES,
@@ -81,4 +84,4 @@ FAMILIES = {
     "llama4_json": _LLAMA,
 }
 # vLLM registers these names, but only its own server can parse with them.
-PLACEHOLDERS = ("cohere_command3", "cohere_command4", "hf", "openai")
+PLACEHOLDERS = ("hf", "openai")
