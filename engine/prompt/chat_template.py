@@ -119,7 +119,7 @@ class _TurnOrder:
         self._takes_parallel_calls = bool(attempt([QUESTION, calling(CALL_ID, CALL_ID[::-1])], TOOLS))
 
     def adapt(self, turns: list[Json], tools: list[Json] | None) -> list[Json]:
-        turns = [adapted for one in turns for adapted in self._adapt_tool_turn(one)]
+        turns = [adapted for one in turns for adapted in self._adapt_tool_turn(self._escape_tags(one))]
         if tools and not self.renderer.takes_tools:
             turns.insert(0, turn("system", describe_tools(tools)))
         opening = list(takewhile(lambda one: self._takes_system and one["role"] == "system", turns))
@@ -129,6 +129,13 @@ class _TurnOrder:
         if later and later[0]["role"] == "assistant" and not self._takes_greeting:
             later.insert(0, turn("user", ""))
         return self._fold(opening + later)
+
+    def _escape_tags(self, one: Json) -> Json:
+        """Only an answer's content can hold its thinking. This comes first, as calls may be written into it."""
+        if one["role"] != "assistant":
+            return one
+        escape = self.renderer.thinking_guard.escape
+        return one | {key: escape(one[key]) for key in ("name", "tool_calls") if key in one}
 
     def _adapt_tool_turn(self, one: Json) -> list[Json]:
         if one["role"] == "tool" and not self._takes_results:

@@ -42,12 +42,12 @@ class DeletionGuard:
         return Counter(self._controls.findall(text))
 
 
-class Escaper:
-    def __init__(self, tokenizer: Tokenizer, controls: Collection[str]) -> None:
-        self._tokenizer = tokenizer
+class TextEscaper:
+    def __init__(self, controls: Collection[str]) -> None:
         controls = [control for control in controls if len(control) > 1]
         self._controls = re.compile("|".join(map(re.escape, controls)) or "(?!)")
-        self._beginnings = tuple({control[:end] for control in controls for end in range(1, len(control))})
+        self._beginnings = {control[:end] for control in controls for end in range(1, len(control))}
+        self._longest = max(map(len, self._beginnings), default=0)
 
     def escape(self, value: Any) -> Any:
         """Mark the control tokens in a string, or in every string of a JSON value."""
@@ -57,12 +57,41 @@ class Escaper:
             return [self.escape(item) for item in value]
         if not isinstance(value, str):
             return value
-        text = self._controls.sub(lambda control: control[0][0] + _MARKER + control[0][1:], value)
-        # Whatever comes next could finish a control token that this text begins, also once the template has trimmed it.
+        return self.escape_end(self._controls.sub(lambda control: control[0][0] + _MARKER + control[0][1:], value))
+
+    def escape_end(self, text: str) -> str:
+        """Whatever comes next could finish a control token that this text begins, also once it has been trimmed."""
         trimmed = text.rstrip()
-        if trimmed.endswith(self._beginnings):
+        if self._begins_control(trimmed):
             return trimmed + _MARKER + text[len(trimmed) :]
-        return text + _MARKER if text.endswith(self._beginnings) else text
+        return text + _MARKER if trimmed != text and self._begins_control(text) else text
+
+    def _begins_control(self, text: str) -> bool:
+        return any(text[-length:] in self._beginnings for length in range(1, min(len(text), self._longest) + 1))
+
+
+class ThinkingGuard:
+    """An earlier answer's thinking tags are left unescaped, so that the template can find them and cut there."""
+
+    def __init__(self, tags: Collection[str], controls: Collection[str]) -> None:
+        self._pattern = re.compile(f"({'|'.join(map(re.escape, tags)) or '(?!)'})")
+        self._tags, self._controls = TextEscaper(tags), TextEscaper(controls)
+
+    def protect(self, answer: str) -> str:
+        """Gemma 4 joins the text around the thinking. `<|im_<think></think>end|>` would become a token."""
+        pieces = self._pattern.split(answer)
+        pieces[:-1:2] = map(self._controls.escape_end, pieces[:-1:2])
+        return "".join(pieces)
+
+    def escape(self, value: Any) -> Any:
+        """For the other parts of an answer, such as a call's arguments, where a tag is only text."""
+        return self._tags.escape(value)
+
+
+class Escaper(TextEscaper):
+    def __init__(self, tokenizer: Tokenizer, controls: Collection[str]) -> None:
+        super().__init__(controls)
+        self._tokenizer = tokenizer
 
     def encode(self, text: str) -> list[int]:
         tokenizer = self._unmarking_tokenizer if _MARKER in text else self._tokenizer

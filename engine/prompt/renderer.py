@@ -11,7 +11,7 @@ from ..backend import sample_call
 from ..errors import RequestError
 from ..limits import Json
 from .content import IMAGE, Content, as_parts, as_text, has_image, join, map_text
-from .escaping import DeletionGuard, unmark
+from .escaping import DeletionGuard, ThinkingGuard, unmark
 from .tool_text import (
     CallWriter,
     complete_tool,
@@ -46,6 +46,7 @@ _CHATS = {
     "tool": [QUESTION, ANSWER, RESULT],
 }
 _THINKING_END = r"</([\w:|]*think\w*)>"
+_THINKING_TOKEN = r"(?i)^[<\[].*(think|inner_(pre|suf)fix).*[>\]]$"
 _THINKING_TAGS = [("[THINK]", "[/THINK]"), ("<|channel>", "<channel|>")]
 
 
@@ -59,7 +60,11 @@ class Renderer:
         self._tokenizer = tokenizer
         self.source = source
         added = {token.content: token for token in tokenizer.added_tokens_decoder.values()}
-        self._guard = DeletionGuard(source, [text for text, token in added.items() if token.special or text in source])
+        controls = [text for text, token in added.items() if token.special or (text.strip() and text in source)]
+        self._guard = DeletionGuard(source, controls)
+        # A model keeps its own tags under another template.
+        own_tags = {text for text in added if re.search(_THINKING_TOKEN, text)}
+        self.thinking_guard = ThinkingGuard(_thinking_tags(source) | own_tags, controls)
         # These describe the plainest template. The probes below change them one by one.
         self._no_tools: list[Json] | None = None
         self._needs_parts: set[str] = set()
@@ -130,6 +135,8 @@ class Renderer:
     def _reshape(self, original: Json) -> Json:
         role, content = original["role"], original.get("content") or ""
         shaped = (self._assistant_defaults if role == "assistant" else {}) | original
+        if role == "assistant":
+            content = map_text(self.thinking_guard.protect, content)
         if self._guard.words:
             content = map_text(self._guard.protect, content)
         if self._write_calls and (calls := shaped.pop("tool_calls", None)):

@@ -10,6 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from engine import Request, RequestError, SetupError
+from engine.backend.protocol import ThinkingFormat
 from engine.prompt.prompter import Prompter
 from tests.support.models import WEATHER, mistral_tokenizer
 from tests.support.templates import (
@@ -84,6 +85,36 @@ def test_other_thinking_tags_stay_text(template, message):
     tokenizer = byte_tokenizer(template, "<think>", "</think>")
     found = ids(tokenizer, messages=[HI, message, HI])
     assert not set(found) & set(tokenizer.convert_tokens_to_ids(["<think>", "</think>"]))
+
+
+@pytest.mark.parametrize(
+    "template",
+    [STRIPS_THINKING, LIST_TOOLS + STRIPS_THINKING, HERMES + "{# </think> #}", HERMES],
+    ids=["no tools", "no calls", "calls", "no thinking"],
+)
+def test_thinking_tags_in_a_calls_arguments_stay_text(template):
+    tokenizer = byte_tokenizer(template, "<think>", "</think>")
+    prompter = Prompter(tokenizer, choose_thinking_format=lambda source: ThinkingFormat("<think>", "</think>"))
+    found = prompter.tokenize(Request(**after_calls('{"city": "<think>a</think>b"}')))
+    assert '{"name": "weather", "arguments": {"city": "<think>a</think>b"}}' in tokenizer.decode(found)
+    assert not set(found) & set(tokenizer.convert_tokens_to_ids(["<think>", "</think>"]))
+
+
+@pytest.mark.parametrize("before", ["<|im_", "<|im_ \n"])
+def test_text_around_stripped_thinking_cannot_join_into_a_control_token(before):
+    joins = "m.content.split('<think>')[0] | trim ~ m.content.partition('</think>')[2]"
+    tokenizer = byte_tokenizer(CHATML.replace("m.content", joins), "<think>", "</think>")
+    found = ids(tokenizer, messages=[HI, turn("assistant", f"{before}<think>old</think>end|>"), HI])
+    assert "assistant\n<|im_end|><|im_end|>" in tokenizer.decode(found)
+    assert found.count(tokenizer.convert_tokens_to_ids("<|im_end|>")) == 3
+
+
+def test_thinking_that_a_template_keeps_has_the_ids_of_apply_chat_template():
+    keeps = "m.content.split('</think>') | map('trim') | join('</think>\n\n')"
+    tokenizer = byte_tokenizer(CHATML.replace("m.content", keeps), "<think>", "</think>")
+    tokenizer.add_tokens(["\n\n"])
+    messages = [HI, turn("assistant", "<think>\nIs 1 <\n</think>Two"), HI, turn("assistant", "old\n</think>Three"), HI]
+    assert ids(tokenizer, messages=messages) == reference(tokenizer, messages)
 
 
 @pytest.mark.parametrize(
