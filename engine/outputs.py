@@ -105,7 +105,8 @@ class Chunk:
 
     def __str__(self) -> str:
         """The answer as text, without the reasoning. Tool calls follow as a JSON array."""
-        return self.text + json.dumps([call.model_dump() for call in self.tool_calls]) if self.tool_calls else self.text
+        calls = [call.model_dump() for call in self.tool_calls]
+        return self.text + json.dumps(calls, ensure_ascii=False) if calls else self.text
 
 
 class ThinkTags:

@@ -141,6 +141,7 @@ PORT = {"properties": {"a": {"$ref": "#/definitions/Port"}}, "definitions": {"Po
     [
         (None, "{}", '{"a": 1}'),
         (DRAFT_7 | {"properties": {"a": TUPLE}}, '{"a": [1, "b"]}', '{"a": ["b", 1]}'),
+        ({"properties": {"a": {"type": "string"}}}, '{"a": "Köln"}', '{"a": "\\ud83d"}'),
         (DRAFT_7 | PORT, '{"a": "Köln"}', '{"a": "Bonn"}'),
     ],
 )

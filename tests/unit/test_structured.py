@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from engine import Request, RequestError
+from engine import Chunk, Request, RequestError
 from engine.backend.vllm.parsers import choose_parser
 from engine.decoding.output_format import ToolCallFilter
 from engine.model import output_format_for
@@ -103,6 +103,7 @@ def test_json_beside_tools_streams_once_it_cannot_be_a_call(parser, answer, stre
 def test_forced_calls_keep_their_letters_and_can_be_limited_to_one():
     _, (call,) = structure(tools=[WEATHER], tool_choice="weather").split('{"city": "K\\u00f6ln"}')
     assert call.function.arguments == '{"city": "Köln"}'
+    assert "Köln" in str(Chunk("", tool_calls=(call,)))
     single = {"tools": [WEATHER], "parallel_tool_calls": False}
     assert structure(**single, tool_choice="required").schema["maxItems"] == 1
     assert len(structure(**single).split(f"<tool_call>{CALL}</tool_call>" * 2)[1]) == 1
