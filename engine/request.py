@@ -255,6 +255,10 @@ class Request(BaseModel):
             self._refuse_with(*constraints, "token_healing", "min_tokens", "ignore_eos", "allowed_token_ids")
         return self
 
+    def updated(self, **fields: Any) -> "Request":
+        """A copy with these fields too. Unlike `model_copy`, it checks them."""
+        return Request(**{name: getattr(self, name) for name in self.model_fields_set} | fields)
+
     def _refuse_with(self, field: str, *others: str) -> None:
         for other in others:
             if getattr(self, other):

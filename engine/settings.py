@@ -2,14 +2,20 @@
 
 import importlib.metadata
 import json
+import logging
 import os
+from difflib import get_close_matches
+from functools import cache
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, SecretStr, ValidationError, field_validator
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
-from .errors import SetupError
+from .defaults import DEFAULTABLE, check_defaults, from_text
+from .errors import RequestError, SetupError
+from .limits import parse_json
+from .request import ALIASES, Request
 
 Device = Literal["gpu", "cpu"]
 
@@ -20,6 +26,8 @@ DEFAULT_SYSTEM_PROMPTS = {
 RUNPOD_VOLUME = Path("/runpod-volume")
 # A mix takes two rows of the batch, so only one slot in this many may hold one.
 SLOTS_PER_MIX = 4
+ANY_NAME = "*"
+_LAUNCHER_VARIABLES = ("SPOUT_DEVICE", "SPOUT_VLLM_WHEEL")
 
 
 def _from_path(value: Any) -> Any:
@@ -38,7 +46,10 @@ Names = Annotated[list[Name], NoDecode, BeforeValidator(_split)]
 
 
 class Settings(BaseSettings):
-    """Each is an argument, a flag and a `SPOUT_` variable. Bad values raise `SetupError`."""
+    """Each is an argument, a flag and a `SPOUT_` variable. Bad values raise `SetupError`.
+
+    A request field, such as `temperature`, can be given in the same three ways, and goes into `defaults`.
+    """
 
     model_config = SettingsConfigDict(env_prefix="SPOUT_", env_ignore_empty=True, frozen=True, allow_inf_nan=False)
 
@@ -66,8 +77,17 @@ class Settings(BaseSettings):
     stall_timeout: float = Field(120, gt=0, description="Seconds without progress that end the engine or its start.")
     shutdown_grace: float = Field(30, ge=0, description="Seconds that requests get to finish after SIGTERM.")
     verbose: bool = Field(False, description="Show vLLM's log.")
+    served_name: str | None = Field(None, description="The model's name on the routes. * takes any.")
+    log: Literal["text", "json", "off"] = Field(
+        "text", description="A server's line for each request: text, json or off."
+    )
+    url: str | None = Field(None, description="A running `spout serve`, which `run` and `chat` then use.")
+    defaults: Annotated[dict[str, Any], NoDecode] = Field({}, description="Defaults for request fields, as JSON.")
 
     def __init__(self, **values: Any) -> None:
+        _warn_of_unknown_variables()
+        fields = {name: values.pop(name) for name in [*Request.model_fields, *ALIASES] if name in values}
+        values["defaults"] = _gather_defaults(values.get("defaults"), fields) or None
         try:
             super().__init__(**{name: value for name, value in values.items() if value not in (None, "")})
         except ValidationError as error:
@@ -98,9 +118,10 @@ class Settings(BaseSettings):
         return str(self.engine_args.get("model") or self.model or DEFAULT_MODELS[installed_device()])
 
     @property
-    def served_name(self) -> str:
-        """The model's name on OpenAI's routes."""
-        given = self.engine_args.get("served_model_name") or self.model_name
+    def public_name(self) -> str:
+        """The model's name on the routes."""
+        chosen = None if self.served_name == ANY_NAME else self.served_name
+        given = chosen or self.engine_args.get("served_model_name") or self.model_name
         return str(given[0] if isinstance(given, list) else given)
 
     @property
@@ -124,6 +145,46 @@ class Settings(BaseSettings):
         from huggingface_hub.constants import HF_HUB_CACHE
 
         return Path(HF_HUB_CACHE)
+
+
+def _gather_defaults(given: Any, fields: dict[str, Any]) -> dict[str, Any]:
+    """Arguments come before variables, and in each a field's own name comes before `defaults`."""
+    variables = {name.lower().removeprefix("spout_"): text for name, text in _variables().items() if text}
+    try:
+        named = {name: from_text(name, variables[name]) for name in [*DEFAULTABLE, *ALIASES] if name in variables}
+        layers = [variables.get("defaults"), named, given, fields]
+        gathered: dict[str, Any] = {}
+        for layer in filter(None, layers):
+            layer = parse_json(layer, "defaults") if isinstance(layer, str) else layer
+            if not isinstance(layer, dict):
+                raise RequestError("defaults", "should be a JSON object")
+            layer = {name: value for name, value in layer.items() if value is not None}
+            replaced = {ALIASES.get(name, name) for name in layer}
+            gathered = {
+                name: value for name, value in gathered.items() if ALIASES.get(name, name) not in replaced
+            } | layer
+        return check_defaults(gathered)
+    except RequestError as error:
+        name, *path = error.field.split(".")
+        raise SetupError(f"{'.'.join([f'SPOUT_{name.upper()}', *path])}: {error.problem}") from None
+
+
+def _variables() -> dict[str, str]:
+    return {name: value for name, value in os.environ.items() if name.upper().startswith("SPOUT_")}
+
+
+def _warn_of_unknown_variables() -> None:
+    known = [f"SPOUT_{name.upper()}" for name in [*Settings.model_fields, *DEFAULTABLE, *ALIASES]]
+    for name in _variables():
+        if name.upper() not in (*known, *_LAUNCHER_VARIABLES):
+            _warn_once(name, get_close_matches(name.upper(), [*known, *_LAUNCHER_VARIABLES], 1, 0)[0])
+
+
+@cache
+def _warn_once(name: str, nearest: str) -> None:
+    logging.getLogger("spout").warning(
+        "Warning: %s is not a setting, and is ignored. The nearest is %s.", name, nearest
+    )
 
 
 def installed_device() -> Device:

@@ -81,7 +81,7 @@ def prepare(
     try:
         # Adapters come first, so that most of their faults show before a download of gigabytes.
         adapters = {key: _named_adapter(settings, key, source, refresh, max_rank) for key, source in loras.items()}
-        if settings.served_name in adapters or name in adapters:
+        if settings.public_name in adapters or name in adapters:
             raise SetupError("SPOUT_LORAS: an adapter has the model's own name. Give it another.")
         folder, default = find(settings), None
         if _holds_adapter(folder):

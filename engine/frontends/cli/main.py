@@ -4,41 +4,32 @@ import argparse
 import os
 import re
 import sys
+from collections.abc import Iterable
 from pathlib import Path
-from types import UnionType
-from typing import Any, Union, get_args, get_origin
+from typing import Any
 
+from ...defaults import DEFAULTABLE, JSON_FIELDS, STRING_LISTS, from_text
 from ...errors import RequestError, SpoutError
-from ...limits import Json, parse_json
+from ...limits import Json
 from ...request import ALIASES, Request
 from ...settings import Settings
 from ..lifecycle import show_progress
 
-
-def _takes_json(annotation: Any) -> bool:
-    """Whether a field holds a list or an object, and can't be given as plain text."""
-    kinds = get_args(annotation) if get_origin(annotation) in (Union, UnionType) else (annotation,)
-    return str not in kinds and any(get_origin(kind) in (list, dict) for kind in kinds)
+_DEPLOYING = ("cog", "serve", "runpod", "init")
 
 
-# These flags repeat, once for each string.
-_REPEATED = ("stop", "choices", "banned_strings", "dry_sequence_breakers", "images")
-_JSON_FIELDS = [
-    name for name, field in Request.model_fields.items() if _takes_json(field.annotation) and name not in _REPEATED
-]
-
-
-def _add_flags(parser: argparse.ArgumentParser, title: str, model: Any, skip: str = "") -> None:
+def _add_flags(parser: argparse.ArgumentParser, title: str, model: Any, names: Iterable[str]) -> None:
     group = parser.add_argument_group(title)
-    for name, field in model.model_fields.items():
-        if name == skip:
-            continue
+    for name in names:
+        field = model.model_fields[name]
         options: Json = {
-            "metavar": "JSON" if name in (*_JSON_FIELDS, "engine_args", "loras") else name.split("_")[-1].upper()
+            "metavar": "JSON"
+            if name in (*JSON_FIELDS, "engine_args", "loras", "defaults")
+            else name.split("_")[-1].upper()
         }
         if field.annotation in (bool, bool | None):
             options = {"action": argparse.BooleanOptionalAction}
-        elif name in _REPEATED:
+        elif name in STRING_LISTS:
             options = {"action": "append", "metavar": "TEXT"}
         default = f" (default: {field.default})" if field.default else ""
         flags = [_flag(name)]
@@ -67,13 +58,19 @@ def build_parser() -> argparse.ArgumentParser:
         "cog": "Run Cog's prediction server over predict.py, without Docker.",
         "serve": "Serve /generate/ and OpenAI's routes over HTTP.",
         "runpod": "Be a RunPod serverless worker. Flags that begin --rp_, and --test_input, go to RunPod's SDK.",
+        "init": "Write a Cog project of your own for a model, with these settings and defaults.",
         "fetch": "Download and prepare the weights, and print their folder.",
         "check": "Start the engine, test each feature on this device, and write a report.",
     }
     sub = {name: commands.add_parser(name, help=job, description=job, allow_abbrev=False) for name, job in jobs.items()}
     sub["run"].add_argument("text", nargs="?", metavar="PROMPT", help="The prompt, or - to read it from stdin.")
+    sub["run"].add_argument("stdin", nargs="?", choices=["-"], metavar="-", help="Add stdin to the prompt.")
     sub["run"].add_argument("--json", action="store_true", help="Print each chunk as a line of JSON.")
-    sub["run"].add_argument("--batch", metavar="FILE", help="Run a JSON Lines file of requests, or - for stdin.")
+    sub["run"].add_argument("--batch", metavar="FILE", help="Run a JSON Lines or CSV file of requests, or - for stdin.")
+    sub["run"].add_argument("--output", metavar="FILE", help="Where a batch's results go. Run again, it goes on.")
+    sub["init"].add_argument("folder", metavar="DIR", help="The project's folder.")
+    sub["init"].add_argument("--runpod", action="store_true", help="Also write a RunPod handler and Dockerfile.")
+    sub["init"].add_argument("--force", action="store_true", help="Overwrite files that are already there.")
     sub["check"].add_argument(
         "--output", default="spout-check.json", metavar="FILE", help="The JSON report (default: spout-check.json)."
     )
@@ -81,10 +78,12 @@ def build_parser() -> argparse.ArgumentParser:
     for name, port in (("cog", 5000), ("serve", 8000)):
         sub[name].add_argument("--host", default="127.0.0.1", help="The address to listen on (default: 127.0.0.1).")
         sub[name].add_argument("--port", type=int, default=port, help=f"The port to listen on (default: {port}).")
-    _add_flags(sub["run"], "request", Request)
-    _add_flags(sub["chat"], "request", Request, skip="prompt")
+    _add_flags(sub["run"], "request", Request, Request.model_fields)
+    _add_flags(sub["chat"], "request", Request, [name for name in Request.model_fields if name != "prompt"])
+    for name in _DEPLOYING:
+        _add_flags(sub[name], "defaults for requests (also SPOUT_ variables)", Request, DEFAULTABLE)
     for command in sub.values():
-        _add_flags(command, "settings (also SPOUT_ variables)", Settings)
+        _add_flags(command, "settings (also SPOUT_ variables)", Settings, Settings.model_fields)
     return parser
 
 
@@ -95,10 +94,10 @@ def _given(arguments: argparse.Namespace, names: Any) -> Json:
 def _request_fields(arguments: argparse.Namespace) -> Json:
     fields = _given(arguments, [*Request.model_fields, *ALIASES])
     for name, value in fields.items():
-        if name in _JSON_FIELDS:
-            fields[name] = parse_json(value, name)
-        elif name in _REPEATED and name != "stop":
-            fields[name] = [string for text in value for string in _strings_in(text, name)]
+        if name in JSON_FIELDS:
+            fields[name] = from_text(name, value)
+        elif name in STRING_LISTS and name != "stop":
+            fields[name] = [string for text in value for string in from_text(name, text)]
     if "images" in fields:
         fields["images"] = list(map(_image_source, fields["images"]))
     return fields
@@ -113,14 +112,11 @@ def _image_source(text: str) -> str | Path:
     return path
 
 
-def _strings_in(text: str, name: str) -> list[Any]:
-    """A flag's value is one string, or a JSON array of them."""
-    return list(parse_json(text, name)) if re.fullmatch(r'\[\s*(".*"\s*)?]', text, re.DOTALL) else [text]
-
-
 def _dispatch(arguments: argparse.Namespace, for_runpod: list[str]) -> int:
     """Each command is imported only when it runs, which keeps `--help` instant."""
     flags = _given(arguments, Settings.model_fields)
+    if arguments.command in _DEPLOYING and (defaults := _request_fields(arguments)):
+        flags["defaults"] = Settings(defaults=flags.get("defaults"), **defaults).defaults
     if arguments.command == "runpod":
         from ..runpod.worker import work
 

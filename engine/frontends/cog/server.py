@@ -15,9 +15,11 @@ from functools import partial
 from pathlib import Path
 from urllib.parse import urlsplit
 
+from ...defaults import DEFAULTABLE
 from ...errors import EngineError, SetupError
 from ...limits import Json
 from ...processes import die_with_parent
+from ...request import ALIASES
 from ...settings import Settings
 from ..lifecycle import LAST_WORDS_SECONDS, stop_requested
 from ..listening import bind, url_of
@@ -76,6 +78,9 @@ def _run_server(folder: Path, settings: Settings, flags: Json, host: str, port: 
     environment["PYTHONWARNINGS"] = "ignore::DeprecationWarning"  # Cog would rather we didn't use BasePredictor.
     environment |= ({} if sys.stderr.isatty() else {"NO_COLOR": "1"}) | os.environ
     environment |= {f"SPOUT_{name.upper()}": str(value) for name, value in flags.items()}
+    if "defaults" in flags:  # They already hold those of the variables, which would otherwise win.
+        environment |= {f"SPOUT_{name.upper()}": "" for name in [*DEFAULTABLE, *ALIASES]}
+        environment["SPOUT_DEFAULTS"] = json.dumps(settings.defaults)
     environment |= {
         "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ.get('PATH', '')}",  # Its worker is `python`.
         "PORT": str(port),

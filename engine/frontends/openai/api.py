@@ -26,7 +26,7 @@ class OpenAI:
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
-        self._name = engine.settings.served_name
+        self._name = engine.settings.public_name
         self._created = int(time.time())
 
     async def start(self) -> Self:
