@@ -10,25 +10,16 @@ import asyncio
 import cog
 from cog import BasePredictor, ConcatenateIterator, Input
 
-from engine import Engine, EngineError, Settings
-from engine.frontends.cog.cancel import keep_early_cancels
-from engine.frontends.cog.files import guard_image_urls
-from engine.frontends.cog.prediction import start_prediction
-from engine.frontends.lifecycle import show_progress
+from engine.frontends.cog.prediction import check_health, set_up, start_prediction
 
 
 class Predictor(BasePredictor):
     def setup(self, weights: cog.Path | str | None = None) -> None:
         """Load and warm the engine. `weights` is COG_WEIGHTS."""
-        keep_early_cancels()
-        show_progress()
-        self.engine = Engine(model=Settings().model or weights)
-        guard_image_urls(self.predict, self.engine)
+        self.engine = set_up(self, weights)
 
     def healthcheck(self) -> bool:
-        if self.engine.problem:
-            raise EngineError(self.engine.problem)
-        return True
+        return check_health(self.engine)
 
     @cog.streaming
     @cog.concurrent(max=64)

@@ -5,11 +5,12 @@ import atexit
 import logging
 import threading
 import time
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Callable, Coroutine, Iterator, Sequence
 from concurrent.futures import Future
-from contextlib import AsyncExitStack, nullcontext
+from contextlib import AsyncExitStack, contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
+from .defaults import apply_defaults
 from .errors import EngineError, RequestError, SpoutError
 from .health import Activity, Watchdog
 from .limits import MAX_CHOICES, MAX_IMAGE_BYTES, MAX_PROMPT_LOGPROBS, MAX_REPEATED_TOKENS
@@ -19,6 +20,7 @@ from .request import Request
 from .scheduling import AdapterQueue, FairQueue, InputThreads
 from .settings import Settings
 from .stream import Stream, ajoin, join
+from .usage import usages
 
 if TYPE_CHECKING:
     from .model import Attachments, Model, PreparedRequest
@@ -62,6 +64,7 @@ class Engine:
 
     def stream_choices(self, requests: Sequence[Request], n: int = 1, *, interval: float = 0.0) -> list[Stream]:
         """Start `n` answers to each request. They queue as one caller, and cancelling any of them cancels all."""
+        requests = list(map(self._with_defaults, requests))
         if not 0 < n * len(requests) <= MAX_CHOICES:
             raise RequestError("n", f"times the number of prompts should be from 1 to {MAX_CHOICES}")
         if any((request.seed or 0) + n > 2**63 for request in requests):  # A GPU keeps a seed in 64 bits.
@@ -71,6 +74,9 @@ class Engine:
         if problem := self.problem:
             self._streams.difference_update(streams)
             raise EngineError(problem)
+
+        if (collected := usages.get()) is not None:
+            collected += [stream.usage for stream in streams]
 
         def forget(_: object) -> None:
             for stream in streams:
@@ -92,7 +98,7 @@ class Engine:
 
     def tokenize(self, request: Request | str) -> list[int]:
         """The ids that the model would get for a request's prompt."""
-        request = Request(request) if isinstance(request, str) else request
+        request = self._with_defaults(Request(request) if isinstance(request, str) else request)
         if not (request.lora or request.image_sources):
             return self.model.prompter.tokenize(request)
         if self.problem:
@@ -171,6 +177,9 @@ class Engine:
 
         return load_model(self.settings, self._thread.loop, self._on_failure, metrics)
 
+    def _with_defaults(self, request: Request) -> Request:
+        return apply_defaults(request, self.settings.defaults)
+
     async def _close_model(self) -> None:
         await self.model.backend.close()
         await self.model.adapters.close()
@@ -222,15 +231,31 @@ class Engine:
         adapter = prepared.params.adapter
         adapter_slot = self._adapter_slots.slot(adapter.id) if adapter else nullcontext()
         mix_slot = self._mix_slots.slot(caller) if prepared.params.request.mixes else nullcontext()
-        async with adapter_slot, mix_slot, self._slots.slot(caller):
-            stream.start()
-            self._running += 1
-            try:
-                if adapter:
-                    await self.model.load_adapter(adapter)
-                stream.finish(await self.model.generate(prepared, choice, stream, arrived, self._count_step))
-            finally:
-                self._running -= 1
+        with self._measured(stream):
+            async with adapter_slot, mix_slot, self._slots.slot(caller):
+                stream.start()
+                self._running += 1
+                try:
+                    if adapter:
+                        await self.model.load_adapter(adapter)
+                    stream.finish(await self.model.generate(prepared, choice, stream, arrived, self._count_step))
+                finally:
+                    self._running -= 1
+
+    @contextmanager
+    def _measured(self, stream: Stream) -> Iterator[None]:
+        metrics, usage, outcome = self.model.metrics, stream.usage, "cancelled"
+        if metrics:
+            metrics.start(usage)
+        try:
+            yield
+        except Exception:
+            outcome = "error"
+            raise
+        finally:
+            if metrics:  # A stream that fails, or whose sibling is cancelled, is ended only after this.
+                usage.ended, usage.outcome = usage.ended or time.perf_counter(), usage.outcome or outcome
+                metrics.finish(usage)
 
     def _count_step(self) -> None:
         self._steps += 1

@@ -57,6 +57,13 @@ def build_request(fields: Mapping[str, Any], deployment: Mapping[str, Any], rout
 
 def apply_defaults(request: Request, defaults: Mapping[str, Any]) -> Request:
     """Fill in the fields that the request left unset, but for those that can't go with its own."""
+    if defaults and request._defaults is not defaults:  # A front end has done it in a thread, and the engine needn't.
+        request = _fill(request, defaults).model_copy()
+        request._defaults = defaults
+    return request
+
+
+def _fill(request: Request, defaults: Mapping[str, Any]) -> Request:
     decided = set(request.model_fields_set)
     decided.update(*(group for group in _GROUPS if decided.intersection(group)))
     if any(message.is_system for message in request.messages or ()):

@@ -7,7 +7,7 @@ from contextlib import aclosing
 from copy import copy
 from dataclasses import asdict, dataclass, field, replace
 from functools import lru_cache
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from .backend.protocol import Backend, DecodeParams, Phase, PromptImage, TokenMask
 from .backend.vllm.hardware import find_hardware
@@ -35,6 +35,9 @@ from .stream import Stream
 from .weights.adapter_store import AdapterStore
 from .weights.adapters import Adapter, AdapterError
 from .weights.fetch import Prepared
+
+if TYPE_CHECKING:
+    from .backend.vllm.metrics import AnswerMetrics
 
 __getattr__ = released_names(__name__)
 
@@ -104,6 +107,7 @@ class Model:
             self._chat_format(adapter)
         default = self._chat_format(self.adapters.default)
         self.prompter, self.tool_parser = default.prompter, default.tool_parser
+        self.metrics: AnswerMetrics | None = None
         self.startup_phases: dict[str, float] = {}
 
     def known(self, tokens: Iterable[int]) -> frozenset[int]:
@@ -190,13 +194,14 @@ class Model:
         """Write one answer to `stream`, and return its last chunk. Each further choice takes the next seed."""
         params = replace(prepared.params, seed=prepared.params.seed + choice)
         request, prompt = params.request, prepared.input.sequences[0]
+        usage = stream.usage
+        usage.prompt_tokens, usage.max_tokens = len(prompt), params.max_tokens
         if request.return_token_ids:
             stream.attach("prompt_token_ids", prompt)
         if request.prompt_logprobs is not None:
             stream.attach("prompt_logprobs", await self._score_prompt(prepared, request.prompt_logprobs))
         splitter = prepared.thinking.splitter(params) if prepared.thinking else None
         answer = Answer(params, self._detokenizer(prepared), prepared.output_format, splitter)
-        first_token = 0.0
         if prepared.thinking:
             steps = prepared.thinking.decode(self.backend, params, answer.begin)
         else:
@@ -204,9 +209,10 @@ class Model:
         async with aclosing(steps):
             async for step in steps:
                 on_step()
-                first_token = first_token or time.perf_counter()
+                usage.first_token = usage.first_token or time.perf_counter()
                 before = answer.tokens
                 reasoning, text = answer.push(step)
+                usage.completion_tokens = answer.tokens
                 if request.return_token_ids:  # Tokens after a stop string are not part of the answer.
                     stream.attach("token_ids", step.tokens[: answer.tokens - before])
                 if step.logprobs:
@@ -220,7 +226,7 @@ class Model:
             prompt_tokens=len(prompt),
             completion_tokens=answer.tokens,
             seed=params.seed,
-            time_to_first_token=first_token - arrived,
+            time_to_first_token=usage.first_token - arrived,
             tokens_per_second=answer.tokens / (time.perf_counter() - arrived),
             dropped_messages=prepared.input.dropped_messages,
             reasoning_tokens=answer.reasoning_tokens,
@@ -298,7 +304,7 @@ def load_model(
     """Start the backend on `loop`, which runs in another thread. `on_failure` is told if it later dies."""
     with Startup(settings, loop) as startup:
         model, backend = startup.load(lambda *parts: Model(settings, *parts), on_failure, metrics)
-        model.backend = backend
+        model.backend, model.metrics = backend, backend.metrics
     model.startup_phases = startup.phases.seconds
     return model
 

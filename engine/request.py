@@ -175,6 +175,8 @@ class Request(BaseModel):
     )
     lora: str | None = Field(None, description="The name of the LoRA adapter to answer with.")
 
+    _defaults: object = None  # The deployment's defaults that have been applied to it.
+
     def __init__(self, /, prompt: Any = None, **fields: Any) -> None:
         fields = {name: value for name, value in {"prompt": prompt, **fields}.items() if value is not None}
         check_size(fields)

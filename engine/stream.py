@@ -12,6 +12,7 @@ from itertools import chain
 from typing import Any, Self
 
 from .outputs import TOKEN_FIELDS, Chunk
+from .usage import Usage
 
 # Past this many characters the pace slackens, up to tenfold: Cog's webhooks resend all output with each chunk.
 _BRISK_CHARACTERS = 4096
@@ -26,6 +27,7 @@ class Stream:
     def __init__(self, interval: float = 0.0) -> None:
         self.started = False
         """True once the request has been accepted and is with the model."""
+        self.usage = Usage()
         self._interval = interval
         self._lock = threading.Lock()
         self._unread: list[str] = []
@@ -122,7 +124,7 @@ class Stream:
         self.abort = abort
 
     def start(self) -> None:
-        self.started = True
+        self.started, self.usage.started = True, time.perf_counter()
         self._wake()
 
     def attach(self, field: str, items: Iterable[Any]) -> None:
@@ -154,6 +156,7 @@ class Stream:
             if self._end is not None:
                 return False
             self._end = end
+            self.usage.ended, self.usage.outcome = time.perf_counter(), _outcome(end)
         self._wake()
         return True
 
@@ -165,6 +168,12 @@ class Stream:
         slack = min(10.0, max(1.0, self._written / _BRISK_CHARACTERS))
         self._quiet_until, self._announcing = time.monotonic() + self._interval * slack, False
         self._wake()
+
+
+def _outcome(end: Chunk | BaseException) -> str:
+    if isinstance(end, Chunk):
+        return end.summary.finish_reason if end.summary else "stop"
+    return "cancelled" if isinstance(end, CancelledError) else "error"
 
 
 def join(chunks: list[Chunk]) -> Chunk:

@@ -23,6 +23,7 @@ from ..protocol import Constraint, DecodeParams, Grammar, Logprobs, PlacedImages
 from . import images as vision
 from .grammar import GrammarCompiler
 from .logs import EngineLog
+from .metrics import AnswerMetrics
 from .sampling.options import extra_args
 
 _HEARTBEAT_SECONDS = 0.5
@@ -40,6 +41,7 @@ class VllmBackend:
         self.llm = llm
         self.context: int = llm.model_config.max_model_len
         self.takes_images = vision.takes_images(llm.renderer)
+        self.metrics = AnswerMetrics(llm) if llm.logger_manager else None
         self.progress = 0
         self.processes: list[Any] = getattr(llm.engine_core.resources.engine_manager, "processes", [])
         self._vocabulary_size: int = llm.model_config.get_vocab_size()

@@ -15,7 +15,7 @@ _DATA = ("const", "default", "enum", "examples")
 def restore_key_order(fields: Json) -> None:
     """JSON that is sent as text keeps its order. An object gets the order that it most likely had."""
     for name in ("tools", "response_format"):
-        if isinstance(value := fields[name], str):
+        if isinstance(value := fields.get(name), str):
             fields[name] = parse_json(value, name) if value else None
         else:
             check_size({name: value})

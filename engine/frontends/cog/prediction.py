@@ -4,19 +4,24 @@ import asyncio
 import json
 from collections.abc import Callable, Iterator
 from concurrent.futures import CancelledError
+from contextvars import Context, copy_context
 from dataclasses import asdict
 
 from cog.input import FieldInfo
 
 from ...core import Engine
+from ...defaults import build_request
 from ...errors import SpoutError
 from ...limits import Json
 from ...outputs import Chunk, as_text
-from ...request import ALIASES, Request
 from ...stream import Stream, join
 from ..openai.shapes import Reply
+from ..request_log import RequestLog
 from .cancel import on_cancel
 from .key_order import restore_key_order
+from .setup import built_in_default, check_health, set_up
+
+__all__ = ["INTERVAL", "check_health", "set_up", "start_prediction"]
 
 # Coglet passes only a few thousand chunks a second, and sends a webhook for each.
 INTERVAL = 0.05
@@ -32,22 +37,42 @@ def start_prediction(engine: Engine, inputs: Json, record_metric: Callable[[str,
     """Start generating, and return a plain generator: the only kind that coglet streams."""
     # Called directly, `predict` gets the `Input` itself for each omitted argument.
     fields = {name: value.default if isinstance(value, FieldInfo) else value for name, value in inputs.items()}
-    openai_stream = fields.pop("stream")
-    # Cog fills in defaults, so the default is the only sign that an alias is to decide.
-    if fields["max_new_tokens"] == Request.model_fields["max_new_tokens"].default and any(
-        fields[alias] is not None for alias, name in ALIASES.items() if name == "max_new_tokens"
-    ):
-        del fields["max_new_tokens"]
+    openai_stream, defaults = fields.pop("stream", None), engine.settings.defaults
+    # Replicate's form sends every default, and those must give way to an alias or to a field that they can't go with.
+    fields = {name: value for name, value in fields.items() if value != defaults.get(name, built_in_default(name))}
+    context = copy_context()
+    entry = RequestLog(engine.settings.log, "/predictions", _prediction_id(context))
     try:
         restore_key_order(fields)
-        stream = engine.stream(Request(**fields), interval=INTERVAL)
+        request = build_request(fields, defaults)
+        with entry.collecting():
+            stream = engine.stream(request, interval=INTERVAL)
     except SpoutError as error:
-        return _failure(error)
+        return _logged(_failure(error), entry, context)
     on_cancel(stream.cancel)
     chunks = _with_metrics(stream, record_metric)
-    if fields["messages"] and openai_stream is not None:
-        return _as_openai(chunks, Reply(fields.get("lora") or engine.model.name, chat=True), openai_stream)
-    return _as_text(chunks)
+    if request.messages and openai_stream is not None:
+        reply = Reply(request.lora or engine.settings.public_name, chat=True)
+        return _logged(_as_openai(chunks, reply, openai_stream), entry, context)
+    return _logged(_as_text(chunks), entry, context)
+
+
+def _prediction_id(context: Context) -> object:
+    """Coglet gives no other access to it. Without it, the line of log gets an id of its own."""
+    return next((value for variable, value in context.items() if variable.name == "_coglet_prediction_id"), None)
+
+
+def _logged(output: Iterator[str], entry: RequestLog, context: Context) -> Iterator[str]:
+    """Cog tells whose log a line is by the context of `predict`, which it doesn't keep for the generator."""
+    status = "canceled"
+    try:
+        yield from output
+        status = "succeeded"
+    except Exception:
+        status = "failed"
+        raise
+    finally:
+        context.run(entry.write, status)
 
 
 def _failure(error: SpoutError) -> Iterator[str]:

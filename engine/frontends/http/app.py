@@ -1,7 +1,8 @@
 """The HTTP routes. The app runs on the engine's loop."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from functools import partial
+from typing import Any
 
 import fastapi
 from fastapi.responses import Response
@@ -10,14 +11,16 @@ from pydantic import Field, create_model
 from starlette.exceptions import HTTPException
 
 from ...core import Engine
+from ...defaults import build_request
 from ...errors import RequestError
 from ...limits import Json, check_size
-from ...request import Request, pop_stream, with_defaults
+from ...request import Request, pop_stream
 from ...stream import ajoin
 from ..openai.api import OpenAI
 from ..openai.events import event_stream
 from ..openai.fields import ignored_header
 from ..openai.shapes import CHAT, COMPLETIONS, MODELS, Events
+from .access_log import AccessLog
 from .exchange import Admission, Call, Exchange, json_response
 from .gate import Gate, refusal
 
@@ -35,7 +38,7 @@ _GenerateBody = create_model(
 )
 
 
-def generate_request(body: Json) -> tuple[Request, bool]:
+def generate_request(body: Json, defaults: Mapping[str, Any] = {}) -> tuple[Request, bool]:
     """The request in a body of /generate/, and whether it is to stream."""
     history, streamed = body.pop("history", None), pop_stream(body)
     if history not in (None, []):
@@ -49,7 +52,7 @@ def generate_request(body: Json) -> tuple[Request, bool]:
             raise RequestError("history", "needs a prompt, and can't be combined with messages")
         roles = ("user", "assistant")
         body["messages"] = [{"role": roles[side], "content": pair[side]} for pair in history for side in (0, 1)]
-    return with_defaults(body, {"max_new_tokens": GENERATE_MAX_NEW_TOKENS}), streamed
+    return build_request(body, defaults, {"max_new_tokens": GENERATE_MAX_NEW_TOKENS}), streamed
 
 
 def _documented(schema: Json, example: Json) -> Json:
@@ -60,6 +63,7 @@ def create_app(engine: Engine, openai: OpenAIRoute | None = None) -> fastapi.Fas
     """`openai` answers OpenAI's routes in place of Spout's own translation."""
     app = fastapi.FastAPI(title="Spout", summary="An open LLM as a stream of text.", redoc_url=None)
     app.add_middleware(Gate, settings=engine.settings)
+    app.add_middleware(AccessLog, settings=engine.settings)
     schema = _GenerateBody.model_json_schema(ref_template="#/components/schemas/{model}")
     components = schema.pop("$defs")
     api = OpenAI(engine)
@@ -70,7 +74,9 @@ def create_app(engine: Engine, openai: OpenAIRoute | None = None) -> fastapi.Fas
         return refusal(error.status_code, f"{error.detail}. /docs lists the routes.", error.headers)
 
     async def generate(call: Call) -> Json | Events:
-        request, streamed = await engine.run_in_thread(partial(generate_request, call.body), call.size)
+        request, streamed = await engine.run_in_thread(
+            partial(generate_request, call.body, engine.settings.defaults), call.size
+        )
         stream = engine.stream(request, interval=INTERVAL)
         if not streamed:
             answer = await ajoin(stream)
@@ -133,6 +139,8 @@ def create_app(engine: Engine, openai: OpenAIRoute | None = None) -> fastapi.Fas
     @app.get("/metrics")
     async def metrics() -> Response:
         """vLLM's metrics, for Prometheus."""
+        if engine.model.metrics:
+            engine.model.metrics.catch_up()
         return Response(generate_latest(), media_type=CONTENT_TYPE_LATEST)
 
     app.openapi().setdefault("components", {}).setdefault("schemas", {}).update(components)

@@ -27,6 +27,7 @@ class OpenAI:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
         self._name = engine.settings.public_name
+        self._accepted = engine.settings.served_name or self._name
         self._created = int(time.time())
 
     async def start(self) -> Self:
@@ -50,8 +51,8 @@ class OpenAI:
         if route.startswith(f"{MODELS}/"):
             cards = self._model_cards()
             if (name := route.removeprefix(f"{MODELS}/")) not in cards:
-                check_model(name, self._name)
-            return cards[name or self._name]
+                check_model(name, self._accepted)
+            return cards.get(name) or cards[self._name] | {"id": name or self._name}
         size = len(json.dumps(body)) if size is None else size
         if route == DETOKENIZE:
             return await engine.run_in_thread(partial(self._detokenize, body), size)
@@ -60,9 +61,8 @@ class OpenAI:
         if route == TOKENIZE and body.get("prompt") == "":  # No `Request` has an empty prompt.
             return self._tokenized(engine.model.prompter.encode("", body.get("add_special_tokens") is not False), True)
         chat = route == CHAT or (route == TOKENIZE and bool(body.get("messages")))
-        call = await engine.run_in_thread(
-            partial(read_call, body, chat, self._name, engine.model.adapters.offers), size
-        )
+        read = partial(read_call, body, chat, self._accepted, engine.model.adapters.offers, engine.settings.defaults)
+        call = await engine.run_in_thread(read, size)
         on_ignored(call.ignored)
         if route == TOKENIZE:
             return await self._tokenize(call, size)
@@ -73,7 +73,7 @@ class OpenAI:
         echoes = (
             await engine.run_in_thread(partial(self._prompt_texts, call), size) if options.echo and not chat else []
         )
-        reply = Reply(call.requests[0].lora or self._name, chat, call, echoes)
+        reply = Reply(call.requests[0].lora or options.model or self._name, chat, call, echoes)
         streams = engine.stream_choices(call.requests, options.n, interval=interval)
         if options.stream:
             return await choice_events(streams, reply.piece, reply.closing, DONE)
@@ -117,7 +117,7 @@ class OpenAI:
 
     def _detokenize(self, body: Json) -> Json:
         if not self._engine.model.adapters.offers(str(body.get("model"))):
-            check_model(body.get("model"), self._name)
+            check_model(body.get("model"), self._accepted)
         try:
             return {"prompt": self._engine.detokenize(_TOKENS.validate_python(body.get("tokens")))}
         except ValidationError as error:

@@ -1,14 +1,16 @@
 """A body of OpenAI's API -> the `Request`s that it stands for."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
+from ...defaults import build_request
 from ...errors import RequestError
 from ...limits import MAX_CHOICES, MAX_LOGPROBS, Json, check_size
-from ...request import RAW_TEMPLATE, Integer, Request, field_error, with_defaults
+from ...request import RAW_TEMPLATE, Integer, Request, field_error
+from ...settings import ANY_NAME
 from .fields import CALL_FIELDS, sort_fields
 
 # OpenAI's, where they differ from ours.
@@ -48,7 +50,11 @@ class CompletionCall:
 
 
 def read_call(
-    body: Json, chat: bool, served_name: str, is_adapter: Callable[[str], bool] = lambda _: False
+    body: Json,
+    chat: bool,
+    served_name: str,
+    is_adapter: Callable[[str], bool] = lambda _: False,
+    defaults: Mapping[str, Any] = {},
 ) -> CompletionCall:
     check_size(body)
     fields, ignored = sort_fields(body)
@@ -69,19 +75,21 @@ def read_call(
     if chat:
         if not fields.get("messages") and not fields.get("prompt"):
             raise RequestError("messages", "is empty")
-        return CompletionCall([with_defaults(fields, _CHAT_DEFAULTS)], options, ignored + ["echo"] * options.echo)
+        return CompletionCall(
+            [build_request(fields, defaults, _CHAT_DEFAULTS)], options, ignored + ["echo"] * options.echo
+        )
     if options.echo and fields["logprobs"] is not None and options.prompt_logprobs is None:
         fields["prompt_logprobs"] = fields["logprobs"]
     if echo_only := options.echo and fields.get("max_tokens") == 0:
         fields["max_tokens"] = 1
     prompts = _prompts(fields.pop("prompt", None))
     return CompletionCall(
-        [with_defaults(fields | one, _COMPLETION_DEFAULTS) for one in prompts], options, ignored, echo_only
+        [build_request(fields | one, defaults, _COMPLETION_DEFAULTS) for one in prompts], options, ignored, echo_only
     )
 
 
 def check_model(name: Any, served_name: str) -> None:
-    if name and name != served_name:
+    if name and served_name not in (name, ANY_NAME):
         raise RequestError("model", f"should be {served_name}, or an adapter that /v1/models lists")
 
 

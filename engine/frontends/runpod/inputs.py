@@ -1,11 +1,13 @@
 """RunPod's job inputs and worker-vllm's variables, in our terms."""
 
 import os
+from collections.abc import Mapping
 from typing import Any
 
+from ...defaults import build_request
 from ...errors import RequestError, SetupError
 from ...limits import Json
-from ...request import RAW_TEMPLATE, Request, with_defaults
+from ...request import RAW_TEMPLATE, Request
 from ...settings import Settings
 from ..openai.shapes import CHAT, COMPLETIONS
 
@@ -61,14 +63,19 @@ def _flatten(job_input: Any) -> Json:
     return sampling | fields
 
 
-def simple_request(job_input: Any) -> Request:
+def _wants_layout(fields: Json, defaults: Mapping[str, Any]) -> bool:
+    """A bare prompt is raw text, unless a field or a deployment's default would then be lost."""
+    return any(fields.get(name, defaults.get(name)) for name in _NEED_A_CHAT)
+
+
+def simple_request(job_input: Any, defaults: Mapping[str, Any] = {}) -> Request:
     fields = _flatten(job_input)
-    raw = {} if any(fields.get(name) for name in _NEED_A_CHAT) else {"prompt_template": RAW_TEMPLATE}
-    request = with_defaults(fields, {"repetition_penalty": 1.15, **raw})
+    raw = {} if _wants_layout(fields, defaults) or "prompt_template" in defaults else {"prompt_template": RAW_TEMPLATE}
+    request = build_request(fields, defaults, {"repetition_penalty": 1.15, **raw})
     return request.model_copy(update={"stop": [*request.stop, CHATML_END]})
 
 
-def worker_vllm_call(job_input: Any) -> tuple[str, Json]:
+def worker_vllm_call(job_input: Any, defaults: Mapping[str, Any] = {}) -> tuple[str, Json]:
     """The OpenAI route and body that a job for worker-vllm stands for."""
     fields = _flatten(job_input)
     for route, body in (("openai_route", "openai_input"), ("route", "body")):
@@ -80,7 +87,8 @@ def worker_vllm_call(job_input: Any) -> tuple[str, Json]:
             return str(fields.get(route, CHAT)), inner
     if not any(fields.get(name) for name in ("prompt", "messages", "prompt_token_ids", "images")):
         raise RequestError("input", "needs prompt, messages or openai_route")
-    if fields.pop("apply_chat_template", False) or any(fields.get(name) for name in _NEED_A_CHAT):
+    asked = fields.pop("apply_chat_template", None)
+    if asked or _wants_layout(fields, {} if asked is False or "prompt_token_ids" in fields else defaults):
         if "prompt" in fields and not fields.keys() & {"messages", "prompt_template"}:
             fields["messages"] = [{"role": "user", "content": fields.pop("prompt")}]
         return CHAT, fields

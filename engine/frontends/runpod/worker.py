@@ -10,8 +10,8 @@ import socket
 import sys
 import threading
 import time
-from collections.abc import AsyncGenerator, Awaitable, Callable
-from contextlib import aclosing
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator
+from contextlib import aclosing, contextmanager
 from typing import Any
 
 from ...core import Engine
@@ -20,6 +20,7 @@ from ...limits import Json
 from ...outputs import as_text
 from ..lifecycle import LAST_WORDS_SECONDS, STOP_SIGNALS
 from ..openai.api import OpenAI
+from ..request_log import RequestLog
 from .inputs import simple_request, worker_vllm_call, worker_vllm_settings
 
 log = logging.getLogger("spout")
@@ -39,15 +40,29 @@ _SDK_DEFAULTS = {
 }
 
 
+@contextmanager
+def _logged(engine: Engine, job: Json) -> Iterator[RequestLog]:
+    entry, status = RequestLog(engine.settings.log, "runpod", job.get("id")), "CANCELLED"
+    try:
+        yield entry
+        status = "COMPLETED"
+    except Exception:
+        status = "FAILED"
+        raise
+    finally:
+        entry.write(status)
+
+
 def simple_handler(engine: Engine) -> Callable[[Json], Awaitable[str | Json]]:
     async def handle(job: Json) -> str | Json:
         try:
-            request = simple_request(job.get("input"))
-            answer = await engine.agenerate(request)
-            if not request.wants_token_details:
-                return "".join(as_text([answer]))
-            _check_result(len(json.dumps(result := answer.to_json())))
-            return result
+            with _logged(engine, job) as entry, entry.collecting():
+                request = simple_request(job.get("input"), engine.settings.defaults)
+                answer = await engine.agenerate(request)
+                if not request.wants_token_details:
+                    return "".join(as_text([answer]))
+                _check_result(len(json.dumps(result := answer.to_json())))
+                return result
         except SpoutError as error:
             return {"error": str(error)}
 
@@ -58,8 +73,12 @@ def streaming_handler(engine: Engine, openai: OpenAI) -> Callable[[Json], AsyncG
     async def handle(job: Json) -> AsyncGenerator[str | Json, None]:
         events: list[str] = []
 
+        async def answer_and_log() -> Json | None:
+            with _logged(engine, job) as entry, entry.collecting():
+                return await answer()
+
         async def answer() -> Json | None:
-            result = await openai.answer(*worker_vllm_call(job.get("input")), INTERVAL)
+            result = await openai.answer(*worker_vllm_call(job.get("input"), engine.settings.defaults), INTERVAL)
             if isinstance(result, dict):
                 _check_result(len(json.dumps(result)))
                 return result
@@ -72,7 +91,7 @@ def streaming_handler(engine: Engine, openai: OpenAI) -> Callable[[Json], AsyncG
                     events.append(event)
             return None
 
-        answering = asyncio.wrap_future(engine.submit(answer()))
+        answering = asyncio.wrap_future(engine.submit(answer_and_log()))
         try:
             while events or not answering.done():
                 await asyncio.wait([answering], timeout=INTERVAL)

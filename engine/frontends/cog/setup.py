@@ -1,0 +1,73 @@
+"""A predictor's `setup` and `healthcheck`."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from cog.input import FieldInfo
+
+from ...core import Engine
+from ...defaults import DEFAULTABLE, JSON_FIELDS, from_text
+from ...errors import EngineError
+from ...limits import Json
+from ...request import ALIASES, Request
+from ...settings import Settings
+from ..lifecycle import show_progress
+from .cancel import keep_early_cancels
+from .files import guard_image_urls
+
+
+def set_up(predictor: Any, weights: object = None, **values: Any) -> Engine:
+    """Load and warm the engine. `values` are settings and defaults for requests.
+
+    `SPOUT_` variables come first, then `weights` (COG_WEIGHTS) for the model, then `values`, and then the defaults of
+    the inputs of `predict`.
+    """
+    keep_early_cancels()
+    show_progress()
+    predict = inspect.unwrap(type(predictor).predict)
+    variables = Settings().model_dump(exclude_unset=True)
+    own = Settings(**values)
+    defaults = _edited_defaults(predict) | own.defaults | variables.get("defaults", {})
+    engine = Engine(own, **({"model": weights} if weights else {}) | variables | {"defaults": defaults})
+    _use_defaults(predict, engine.settings.defaults)
+    guard_image_urls(predict, engine)
+    return engine
+
+
+def check_health(engine: Engine) -> bool:
+    if engine.problem:
+        raise EngineError(engine.problem)
+    return True
+
+
+def built_in_default(name: str) -> Any:
+    """As an input has it: Cog takes no list as a default."""
+    default = Request.model_fields[name].default if name in Request.model_fields else None
+    return None if isinstance(default, list) else default
+
+
+def _literals(predict: Callable[..., Any]) -> Json:
+    """Each input's default as it was written, even once `_use_defaults` has replaced it."""
+    parameters = inspect.signature(predict).parameters.values()
+    given = {one.name: one.default for one in parameters if one.default is not one.empty}
+    literals = {name: value.default if isinstance(value, FieldInfo) else value for name, value in given.items()}
+    return dict(vars(predict).setdefault("spout_literals", literals))
+
+
+def _edited_defaults(predict: Callable[..., Any]) -> Json:
+    return {
+        ALIASES.get(name, name): from_text(name, value) if isinstance(value, str) and name in JSON_FIELDS else value
+        for name, value in _literals(predict).items()
+        if name in (*DEFAULTABLE, *ALIASES) and value not in (None, built_in_default(name))
+    }
+
+
+def _use_defaults(predict: Any, defaults: Json) -> None:
+    """Cog leaves an omitted input to Python. So a caller who sends the built-in value differs from one who sends none."""
+    values = {
+        name: None if name in ALIASES else defaults.get(name, value) for name, value in _literals(predict).items()
+    }
+    keyword_only = predict.__kwdefaults__ or {}
+    predict.__defaults__ = tuple(value for name, value in values.items() if name not in keyword_only)
+    predict.__kwdefaults__ = {name: values[name] for name in keyword_only} or None

@@ -1,0 +1,41 @@
+"""Gives each HTTP request an id, and a line in the log."""
+
+from starlette.datastructures import Headers, MutableHeaders
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from ...settings import Settings
+from ..request_log import RequestLog
+
+# Probes and scrapers ask every few seconds.
+_QUIET = ("/health", "/metrics")
+_CALLER_LEFT = 499  # As in nginx.
+
+
+class AccessLog:
+    def __init__(self, app: ASGIApp, settings: Settings) -> None:
+        self._app = app
+        self._style = settings.log
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            await self._app(scope, receive, send)
+            return
+        entry = RequestLog(self._style, scope["path"], Headers(scope=scope).get("x-request-id"))
+        status = _CALLER_LEFT
+
+        async def send_with_id(message: Message) -> None:
+            nonlocal status
+            if message["type"] == "http.response.start":
+                status = message["status"]
+                MutableHeaders(scope=message).append("X-Request-Id", entry.id)
+            await send(message)
+
+        try:
+            with entry.collecting():
+                await self._app(scope, receive, send_with_id)
+        except Exception:
+            status = 500
+            raise
+        finally:
+            if status != 200 or scope["path"] not in _QUIET:
+                entry.write(status)
