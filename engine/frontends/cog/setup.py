@@ -29,7 +29,8 @@ def set_up(predictor: Any, weights: object = None, **values: Any) -> Engine:
     variables = Settings().model_dump(exclude_unset=True)
     own = Settings(**values)
     defaults = _edited_defaults(predict) | own.defaults | variables.get("defaults", {})
-    engine = Engine(own, **({"model": weights} if weights else {}) | variables | {"defaults": defaults})
+    chosen: Json = {"model": weights} if weights else {}
+    engine = Engine(own, **chosen | variables | {"defaults": defaults})
     _use_defaults(predict, engine.settings.defaults)
     guard_image_urls(predict, engine)
     return engine
@@ -64,7 +65,7 @@ def _edited_defaults(predict: Callable[..., Any]) -> Json:
 
 
 def _use_defaults(predict: Any, defaults: Json) -> None:
-    """Cog leaves an omitted input to Python. So a caller who sends the built-in value differs from one who sends none."""
+    """Cog leaves an omitted input to Python's defaults. A caller who sends the built-in value then still gets it."""
     values = {
         name: None if name in ALIASES else defaults.get(name, value) for name, value in _literals(predict).items()
     }
