@@ -62,7 +62,7 @@ def test_bad_input_names_the_field(server, body, field):
 
 @pytest.mark.parametrize(
     ("content", "status"),
-    [(b"{", 422), (b"[" * 100_000, 422), (b"\xff", 422), (b"[" + b"[]," * 5_000_000, 422), (b" " * 17 * 2**20, 413)],
+    [(b"{", 422), (b"[" * 100_000, 422), (b"\xff", 422), (b"[" + b"[]," * 5_000_000, 422), (b" " * 49 * 2**20, 413)],
     ids=["broken", "deep", "binary", "wide", "huge"],
 )
 def test_bad_bodies(server, content, status):

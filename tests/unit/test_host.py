@@ -10,7 +10,7 @@ import pytest
 from engine import Settings, SetupError
 from engine.backend.vllm import cgroup
 from engine.backend.vllm.environment import environment
-from engine.backend.vllm.hardware import Hardware, check_gpu, check_shared_memory, find_hardware
+from engine.backend.vllm.hardware import Hardware, check_gpu, check_shared_memory, cuda_is_started, find_hardware
 from engine.backend.vllm.phases import StallDetector
 
 A100 = Hardware("gpu", 1, (8, 0), name="NVIDIA A100", driver="580.65.06", cuda="13.0")
@@ -54,6 +54,20 @@ def test_a_gpu_needs_a_c_compiler(own_variables):
     os.environ |= {"PATH": "", "CC": ""}
     with pytest.raises(SetupError, match="needs a C compiler"):
         check_gpu(A100)
+
+
+@pytest.mark.parametrize(("status", "started"), [(0, True), (3, False), (None, False)])
+def test_a_started_driver_is_seen_without_starting_it(status, started, monkeypatch):
+    """The driver answers 3 until it is started. With None, the process hasn't loaded it."""
+
+    def open_library(name, mode):
+        assert mode == os.RTLD_NOLOAD
+        if status is None:
+            raise OSError(name)
+        return SimpleNamespace(cuDeviceGetCount=lambda _: status)
+
+    monkeypatch.setattr("ctypes.CDLL", open_library)
+    assert cuda_is_started() is started
 
 
 def test_only_several_workers_need_shared_memory(monkeypatch):

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from engine import Engine, EngineError, Request
 from engine.backend.protocol import Step
 from engine.model import Model
-from engine.scheduling import FairQueue
+from engine.scheduling import AdapterQueue, FairQueue
 from tests.support.models import SMALL, smol_tokenizer
 
 
@@ -72,6 +72,36 @@ class Backend:
 
     async def close(self):
         pass
+
+
+@given(st.integers(1, 3), st.lists(st.lists(st.tuples(st.booleans(), st.integers(0, 4)), max_size=3), max_size=20))
+def test_a_batch_gets_no_more_adapters_than_it_holds_and_none_is_passed_over(limit, rounds):
+    """In each round, some requests come and some leave, before the loop runs again."""
+
+    async def run():
+        queue, requests, inside = AdapterQueue(limit), {}, set()
+
+        async def request(adapter):
+            async with queue.slot(adapter):
+                inside.add(asyncio.current_task())
+                await asyncio.Future()
+
+        for actions in rounds:
+            for comes, number in actions:
+                if comes:
+                    requests[asyncio.create_task(request(number))] = number
+                elif requests:
+                    leaving = list(requests)[number % len(requests)]
+                    leaving.cancel()
+                    del requests[leaving]
+            for _ in range(8):
+                await asyncio.sleep(0)
+            adapters = list(requests.values())
+            assert [task in inside for task in requests] == [
+                len(set(adapters[: index + 1])) <= limit for index in range(len(adapters))
+            ]
+
+    asyncio.run(run())
 
 
 @pytest.fixture

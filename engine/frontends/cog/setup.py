@@ -1,9 +1,12 @@
 """A predictor's `setup` and `healthcheck`."""
 
 import inspect
+import logging
+import os
 from collections.abc import Callable
 from typing import Any
 
+import coglet
 from cog.input import FieldInfo
 
 from ...core import Engine
@@ -12,9 +15,12 @@ from ...errors import EngineError
 from ...limits import Json
 from ...request import ALIASES, Request
 from ...settings import Settings
+from .. import request_log
 from ..lifecycle import show_progress
 from .cancel import keep_early_cancels
 from .files import guard_image_urls
+
+_SERVERS_STDERR = 101  # The descriptor at which coglet 0.23's worker keeps it.
 
 
 def set_up(predictor: Any, weights: object = None, **values: Any) -> Engine:
@@ -25,6 +31,7 @@ def set_up(predictor: Any, weights: object = None, **values: Any) -> Engine:
     """
     keep_early_cancels()
     show_progress()
+    _show_request_log()
     predict = inspect.unwrap(type(predictor).predict)
     variables = Settings().model_dump(exclude_unset=True)
     own = Settings(**values)
@@ -46,6 +53,12 @@ def built_in_default(name: str) -> Any:
     """As an input has it: Cog takes no list as a default."""
     default = Request.model_fields[name].default if name in Request.model_fields else None
     return None if isinstance(default, list) else default
+
+
+def _show_request_log() -> None:
+    """Cog's server repeats each prediction's log in its own, but not at the quiet level that `spout cog` gives it."""
+    if coglet.server.active and coglet.__version__.startswith("0.23.") and os.environ.get("COG_LOG_LEVEL") == "error":
+        request_log.log.handlers = [logging.StreamHandler(open(_SERVERS_STDERR, "w", closefd=False))]  # noqa: SIM115
 
 
 def _literals(predict: Callable[..., Any]) -> Json:
