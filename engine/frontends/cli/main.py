@@ -5,6 +5,7 @@ import os
 import re
 import sys
 from collections.abc import Iterable
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,8 @@ from ...limits import Json
 from ...request import ALIASES, Request
 from ...settings import Settings
 from ..lifecycle import show_progress
+from .printer import notify
+from .reading import join_stdin, noting_unread_stdin, read_json, read_prompt
 
 _DEPLOYING = ("cog", "serve", "runpod", "init")
 
@@ -23,9 +26,7 @@ def _add_flags(parser: argparse.ArgumentParser, title: str, model: Any, names: I
     for name in names:
         field = model.model_fields[name]
         options: Json = {
-            "metavar": "JSON"
-            if name in (*JSON_FIELDS, "engine_args", "loras", "defaults")
-            else name.split("_")[-1].upper()
+            "metavar": "JSON" if name in ("engine_args", "loras", "defaults") else name.split("_")[-1].upper()
         }
         if field.annotation in (bool, bool | None):
             options = {"action": argparse.BooleanOptionalAction}
@@ -35,6 +36,8 @@ def _add_flags(parser: argparse.ArgumentParser, title: str, model: Any, names: I
         flags = [_flag(name)]
         if name == "images":
             flags, options["metavar"] = [*flags, "--image"], "FILE"
+        elif name in JSON_FIELDS:
+            options["metavar"] = "JSON|@FILE"
         group.add_argument(*flags, help=field.description + default, **options)
     if model is Request:
         for alias, name in ALIASES.items():
@@ -68,6 +71,7 @@ def build_parser() -> argparse.ArgumentParser:
     sub["run"].add_argument("--json", action="store_true", help="Print each chunk as a line of JSON.")
     sub["run"].add_argument("--batch", metavar="FILE", help="Run a JSON Lines or CSV file of requests, or - for stdin.")
     sub["run"].add_argument("--output", metavar="FILE", help="Where a batch's results go. Run again, it goes on.")
+    sub["chat"].add_argument("--history", metavar="FILE", help="Keep what you type in this file, for later chats.")
     sub["init"].add_argument("folder", metavar="DIR", help="The project's folder.")
     sub["init"].add_argument("--runpod", action="store_true", help="Also write a RunPod handler and Dockerfile.")
     sub["init"].add_argument("--force", action="store_true", help="Overwrite files that are already there.")
@@ -95,7 +99,7 @@ def _request_fields(arguments: argparse.Namespace) -> Json:
     fields = _given(arguments, [*Request.model_fields, *ALIASES])
     for name, value in fields.items():
         if name in JSON_FIELDS:
-            fields[name] = from_text(name, value)
+            fields[name] = read_json(value[1:], name) if value[:1] == "@" else from_text(name, value)
         elif name in STRING_LISTS and name != "stop":
             fields[name] = [string for text in value for string in from_text(name, text)]
     if "images" in fields:
@@ -115,6 +119,8 @@ def _image_source(text: str) -> str | Path:
 def _dispatch(arguments: argparse.Namespace, for_runpod: list[str]) -> int:
     """Each command is imported only when it runs, which keeps `--help` instant."""
     flags = _given(arguments, Settings.model_fields)
+    if arguments.url and arguments.command not in ("run", "chat"):
+        raise RequestError("url", f"is only for `spout run` and `spout chat`, not `spout {arguments.command}`")
     if arguments.command in _DEPLOYING and (defaults := _request_fields(arguments)):
         flags["defaults"] = Settings(defaults=flags.get("defaults"), **defaults).defaults
     if arguments.command == "runpod":
@@ -143,8 +149,8 @@ def _dispatch(arguments: argparse.Namespace, for_runpod: list[str]) -> int:
     if arguments.command == "chat":
         from .chat import chat
 
-        return chat(settings, fields)
-    if arguments.text is not None and (arguments.batch or "prompt" in fields):
+        return chat(settings, fields, arguments.history)
+    if arguments.text is not None and (arguments.batch or ("prompt" in fields and arguments.text != "-")):
         raise RequestError(
             "prompt", f"is given both as an argument and by {'--batch' if arguments.batch else '--prompt'}"
         )
@@ -152,17 +158,28 @@ def _dispatch(arguments: argparse.Namespace, for_runpod: list[str]) -> int:
         from .batch import run_batch
 
         return run_batch(settings, fields, arguments.batch)
-    from .reading import read_prompt
+    return _answer(arguments, settings, fields)
+
+
+def _answer(arguments: argparse.Namespace, settings: Settings, fields: Json) -> int:
     from .run import run
     from .sweep import sweep
 
-    fields = {"prompt": read_prompt(arguments.text)} | fields
-    return (sweep if ":" in fields.get("mix_alpha", "") else run)(settings, fields, arguments.json)
+    if arguments.text == "-":
+        prompt = join_stdin(fields["prompt"]) if "prompt" in fields else read_prompt("-")
+    else:
+        prompt = join_stdin(arguments.text or "") if arguments.stdin else fields.get("prompt", arguments.text)
+    command = sweep if ":" in fields.get("mix_alpha", "") else run
+    reads_stdin = "-" in (arguments.text, arguments.stdin) or Path("/dev/stdin") in fields.get("images", ())
+    with nullcontext() if reads_stdin else noting_unread_stdin():
+        return command(settings, fields | {"prompt": prompt}, arguments.json)
 
 
 def main() -> None:
     parser = build_parser()
     arguments, rest = parser.parse_known_args()
+    if arguments.command == "run" and rest == ["-"]:  # argparse misses a positional that a flag parts from the first.
+        arguments.stdin = rest.pop()
     foreign = [word for word in rest if word.startswith("--") and not word.startswith(("--rp_", "--test_input"))]
     if foreign or (rest and arguments.command != "runpod"):
         parser.error(f"unrecognized arguments: {' '.join(foreign or rest)}")
@@ -171,7 +188,7 @@ def main() -> None:
     try:
         sys.exit(_dispatch(arguments, rest))
     except SpoutError as error:
-        print(f"spout: {error}", file=sys.stderr)
+        notify(error)
         sys.exit(2 if isinstance(error, RequestError) else 1)
     except KeyboardInterrupt:
         sys.exit(130)

@@ -3,20 +3,20 @@
 import json
 import sys
 
-from ...core import Engine
+from ...defaults import build_request
 from ...limits import Json
 from ...outputs import Summary
-from ...request import Request
 from ...settings import Settings
+from .connect import open_engine
 from .printer import ReplyPrinter
 
 
 def run(settings: Settings, fields: Json, as_json: bool) -> int:
-    request = Request(**fields)
+    request = build_request(fields, settings.defaults)
     as_json = as_json or request.wants_token_details
     # Compiling and capturing CUDA graphs takes longer than one answer gains from them.
-    with Engine(settings, engine_args={"enforce_eager": True} | settings.engine_args) as engine:
-        printer = ReplyPrinter()
+    engine_args = {"enforce_eager": True} | settings.engine_args
+    with open_engine(settings, engine_args=engine_args) as engine, ReplyPrinter() as printer:
         for chunk in engine.stream(request):
             if as_json:
                 print(json.dumps(chunk.to_json()), flush=True)

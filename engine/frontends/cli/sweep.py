@@ -7,13 +7,15 @@ import textwrap
 from decimal import Decimal
 from itertools import zip_longest
 
-from ...core import Engine
+from ...defaults import build_request
 from ...errors import RequestError
 from ...limits import Json
 from ...outputs import Chunk
 from ...request import Request, settle_seed
 from ...settings import SLOTS_PER_MIX, Settings
 from ...stream import join
+from .connect import open_engine
+from .printer import displayable
 
 MAX_SWEEP = 64
 _MIN_COLUMN = 24
@@ -34,9 +36,9 @@ def parse_sweep(text: str) -> list[float]:
 
 def sweep(settings: Settings, fields: Json, as_json: bool) -> int:
     alphas = parse_sweep(fields["mix_alpha"])
-    seed = settle_seed(Request("-", seed=fields.get("seed")).seed)
-    requests = [Request(**fields | {"mix_alpha": alpha, "seed": seed}) for alpha in alphas]
-    with Engine(settings, max_concurrency=max(settings.max_concurrency, SLOTS_PER_MIX * len(alphas))) as engine:
+    seed = settle_seed(Request("-", seed=fields.get("seed", settings.defaults.get("seed"))).seed)
+    requests = [build_request(fields | {"mix_alpha": alpha, "seed": seed}, settings.defaults) for alpha in alphas]
+    with open_engine(settings, max_concurrency=max(settings.max_concurrency, SLOTS_PER_MIX * len(alphas))) as engine:
         streams = [engine.stream(request) for request in requests]
         answers = {alpha: join(list(stream)) for alpha, stream in zip(alphas, streams, strict=True)}
     if as_json or requests[0].wants_token_details:
@@ -50,7 +52,8 @@ def sweep(settings: Settings, fields: Json, as_json: bool) -> int:
 
 def _shown(answer: Chunk) -> str:
     """Columns have no room for reasoning, which --json gives."""
-    return f"[{answer.summary.warning}]" if answer.summary and answer.summary.warning else answer.text
+    warning = answer.summary and answer.summary.warning
+    return displayable(f"[{warning}]" if warning else answer.text, sys.stdout)
 
 
 def side_by_side(answers: dict[float, Chunk], width: int) -> str:
