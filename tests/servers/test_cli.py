@@ -1,15 +1,12 @@
 import json
 import os
-import pty
-import select
-import subprocess
-import sys
 
 import pytest
 
 from engine.outputs import TOKEN_FIELDS
 from tests.support.models import CHAT, HEAL, MIX, ONE_CHAT, assert_greedy, assert_one_chat_in_json
-from tests.support.processes import environment, spout, wait_for
+from tests.support.processes import spout
+from tests.support.terminal import Terminal
 
 GREEDY = ("--temperature", "0", "--max-new-tokens", "12")
 
@@ -58,49 +55,27 @@ def test_sweep():
 
 @pytest.mark.small_model
 def test_chat_remembers_edits_lines_and_survives_ctrl_c():
-    screen, terminal = pty.openpty()
-    command = ["setsid", "--ctty", sys.executable, "-m", "engine", "chat", "--temperature", "0", "--max-tokens", "30"]
-    process = subprocess.Popen(
-        command, stdin=terminal, stdout=terminal, stderr=terminal, env=environment() | {"TERM": "dumb"}
-    )
-    shown = bytearray()
-
-    def expect(text):
-        def seen():
-            if select.select([screen], [], [], 0)[0]:
-                shown.extend(os.read(screen, 65536))
-            return text in shown
-
-        wait_for(seen, 120, process)
-        before, _, after = bytes(shown).partition(text)
-        shown[:] = after
-        return before
-
-    try:
-        expect(b"Ctrl-D leaves.")
-        expect(b"> ")
-        os.write(screen, b"Write a very long story about the sea.\r")
-        expect(b"sea.\r\n")
-        expect(b" ")
-        os.write(screen, b"\x03")
-        assert len(expect(b"\n> ").split()) < 12
-        os.write(screen, b"/reset\r")
-        expect(b"> ")
+    with Terminal("chat", "--temperature", "0", "--max-tokens", "30", term="dumb", patience=120) as terminal:
+        terminal.expect("Ctrl-D leaves.")
+        terminal.prompt()
+        terminal.type("Write a very long story about the sea.\r")
+        terminal.expect("sea.\n")
+        terminal.expect(" ")
+        terminal.type("\x03")
+        assert len(terminal.prompt().split()) < 12
+        terminal.type("/reset\r")
+        terminal.prompt()
         history = []
         # Ctrl-A goes to the start of the line.
         for keys, line in (("is Rex.\x01My dog ", "My dog is Rex."), ("What is he called?",) * 2):
-            os.write(screen, f"{keys}\r".encode())
-            expect(b"\r\n")
-            answer = expect(b"\r\n\r\n> ").decode().replace("\r\n", "\n")
+            terminal.type(f"{keys}\r")
+            terminal.expect("\n")
+            answer = terminal.prompt().removesuffix("\n\n")
             history += [{"role": "user", "content": line}]
             assert_greedy(answer, {"messages": history, "max_new_tokens": 30})
             history += [{"role": "assistant", "content": answer}]
-        os.write(screen, b"/exit\r")
-        assert process.wait(30) == 0
-    finally:
-        process.kill()
-        os.close(screen)
-        os.close(terminal)
+        terminal.type("/exit\r")
+        assert terminal.wait() == 0
 
 
 @pytest.mark.parametrize(
