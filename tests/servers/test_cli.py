@@ -88,6 +88,8 @@ def test_chat_remembers_edits_lines_and_survives_ctrl_c():
         (["run", "--batch", "missing.jsonl"], "missing.jsonl"),
         (["run", "Hi", "--engine-args", "{"], "SPOUT_ENGINE_ARGS"),
         (["run", "--batch", os.devnull], "is empty"),
+        (["run", "Hi", "--output", "answer.txt"], "needs --batch"),
+        (["run", "Hi", "--messages", "@missing.json"], "messages: can't read missing.json"),
         (["runpod"], "--test_input"),
         (["run", "Hi", "--model", "./nowhere"], "no folder ./nowhere"),
     ],

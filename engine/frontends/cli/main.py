@@ -123,6 +123,10 @@ def _dispatch(arguments: argparse.Namespace, for_runpod: list[str]) -> int:
         raise RequestError("url", f"is only for `spout run` and `spout chat`, not `spout {arguments.command}`")
     if arguments.command in _DEPLOYING and (defaults := _request_fields(arguments)):
         flags["defaults"] = Settings(defaults=flags.get("defaults"), **defaults).defaults
+    if arguments.command == "init":
+        from ..init import init
+
+        return init(flags, arguments.folder, runpod=arguments.runpod, force=arguments.force)
     if arguments.command == "runpod":
         from ..runpod.worker import work
 
@@ -157,7 +161,9 @@ def _dispatch(arguments: argparse.Namespace, for_runpod: list[str]) -> int:
     if arguments.batch:
         from .batch import run_batch
 
-        return run_batch(settings, fields, arguments.batch)
+        return run_batch(settings, fields, arguments.batch, arguments.output)
+    if arguments.output is not None:
+        raise RequestError("output", "needs --batch. To keep one answer, redirect stdout")
     return _answer(arguments, settings, fields)
 
 
