@@ -210,4 +210,4 @@ def test_run_keeps_stdout_for_the_answer(spout, backend):
 def test_chat_leaves_reasoning_out_of_the_history(spout, backend):
     out, err = spout("chat", stdin="Hi\nAgain\n")
     assert out.split("\n\n") == [TEXT, TEXT, ""] and err.count(REASONING) == 2
-    assert backend.calls[-1].request.messages[-1].content == TEXT
+    assert backend.calls[-1].request.messages[-2].content == TEXT
