@@ -37,8 +37,10 @@ def run_batch(settings: Settings, defaults: Json, name: str, output: str | None 
                 failed, total = _Batch(settings, reader, file, name).to_stdout()
             else:
                 path = _output_path(output, file)
-                with Journal(path) as journal, _rereadable(file, path.parent) as copy:
-                    failed, total = _Batch(settings, reader, copy, name).to_journal(journal)
+                with _rereadable(file, path.parent) as copy:
+                    batch = _Batch(settings, reader, copy, name)
+                    with Journal(path) as journal:
+                        failed, total = batch.to_journal(journal)
         except Stopped as stop:
             say(f"Stopped by {signal.Signals(stop.number).name}.")
             return 128 + stop.number

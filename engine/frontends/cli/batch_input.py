@@ -57,7 +57,7 @@ class Row:
 def read_rows(file: TextIO, name: str = "", needs_content: bool = True) -> Iterator[Row]:
     """The rows that aren't blank. A CSV header must have a prompt's column, or without `needs_content` any field's."""
     lines = _lines(file)
-    if (first := next((line for line in lines if line[1].strip()), None)) is None:
+    if (first := next((line for line in lines if line[1].strip(f"{_SEPARATORS} \r\n").strip()), None)) is None:
         return
     text, separators = first[1], _SEPARATORS
     is_csv = name.lower().endswith((".csv", ".tsv"))
@@ -150,7 +150,9 @@ def _csv_rows(lines: Iterator[_Line], separator: str) -> Iterator[Row]:
         elif any(cell.strip() for cell in cells[len(names) :]):
             problem = f"has {len(cells)} cells, but the header has {len(names)}; quote a cell that holds {separator!r}"
             yield Row(number, text, problem=problem)
-        elif any(cell.strip() for cell in cells) and _column_names(cells) != names:  # Joined files repeat the header.
+        elif cells == header and len(header) > 1:  # Files that were joined together repeat it.
+            continue
+        elif any(cell.strip() for cell in cells):
             columns = zip_longest(names, labels, cells[: len(names)], fillvalue="")
             yield Row(number, text, {label: cell for name, label, cell in columns if name or cell})
 

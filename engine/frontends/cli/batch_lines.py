@@ -1,7 +1,6 @@
 """A batch's row -> its requests, and their answers -> its record."""
 
 import sys
-from collections.abc import Callable
 from dataclasses import dataclass, field, fields
 from difflib import get_close_matches
 from typing import Protocol
@@ -31,7 +30,7 @@ def say(message: str) -> None:
 class Form(Protocol):
     """The shape of a line's record."""
 
-    def answered(self, answers: list[Chunk], model: Callable[[], str]) -> Json: ...
+    def answered(self, answers: list[Chunk], model: str) -> Json: ...
 
     def failed(self, error: SpoutError) -> Json: ...
 
@@ -41,7 +40,7 @@ class SpoutForm:
     line: int
     carried: Json = field(default_factory=dict)
 
-    def answered(self, answers: list[Chunk], model: Callable[[], str]) -> Json:
+    def answered(self, answers: list[Chunk], model: str) -> Json:
         return {"line": self.line} | self.carried | answers[0].to_json()
 
     def failed(self, error: SpoutError) -> Json:

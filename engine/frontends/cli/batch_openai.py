@@ -1,25 +1,21 @@
 """A line of OpenAI's Batch API, and its result in the same API's form."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from typing import Any
 
-from ...defaults import build_request
 from ...errors import RequestError, SpoutError
 from ...limits import MAX_CHOICES, Json, check_size
 from ...outputs import Chunk
-from ...request import ALIASES, Request
+from ...request import Request
 from ...settings import ANY_NAME, Settings
 from ..openai.calls import CompletionCall, read_call
-from ..openai.fields import sort_fields
 from ..openai.shapes import CHAT, COMPLETIONS, Reply, error_body
 from .batch_input import CONTENT_FIELDS
 
 OPENAI_INPUT_KEYS = frozenset(["custom_id", "method", "url", "body"])
 OPENAI_RESULT_KEYS = frozenset(["id", "response", "error"])
-# `read_call` fills these in where a body leaves them out.
-_ROUTE_DEFAULTS = {"temperature", "top_p", "top_k", "max_new_tokens", "prompt_template"}
 
 
 def is_openai_line(values: Json) -> bool:
@@ -54,24 +50,22 @@ class OpenAIForm:
             raise RequestError("body", "should be a JSON object")
         self._chat = route == CHAT
         model = str(body.get("model") or "")
-        is_adapter = model in settings.loras or any(fnmatchcase(model, source) for source in settings.lora_sources)
-        is_adapter = is_adapter and model not in ("", settings.model, settings.served_name)
+        is_served = model in ("", settings.model, settings.served_name)
+        is_adapter = not is_served and _is_adapter(model, settings)
         # The command chose the model, so a file that was written for another one is still answered.
-        call = read_call(body, self._chat, "" if is_adapter else model, lambda _: is_adapter)
-        if not (is_adapter or settings.served_name == ANY_NAME or model in ("", settings.model, settings.served_name)):
+        call = self._call = read_call(body, self._chat, ANY_NAME, lambda _: is_adapter, defaults)
+        if not (is_served or is_adapter or settings.served_name == ANY_NAME):
             notify(f"Lines that ask for the model {model[:64]!r} are answered by the one that this command runs.")
-        named = {ALIASES.get(name, name) for name in sort_fields(body)[0]}
-        self._call = replace(call, requests=[_with_defaults(request, named, defaults) for request in call.requests])
         if call.options.echo and not self._chat and any(request.prompt_token_ids for request in call.requests):
             raise RequestError("echo", "needs a prompt of text in a batch, not token ids")
         if not 0 < call.options.n * len(call.requests) <= MAX_CHOICES:
             raise RequestError("n", f"times the number of prompts should be from 1 to {MAX_CHOICES}")
-        return [_choice(request, index) for request in self._call.requests for index in range(call.options.n)]
+        return [_choice(request, index) for request in call.requests for index in range(call.options.n)]
 
-    def answered(self, answers: list[Chunk], model: Callable[[], str]) -> Json:
+    def answered(self, answers: list[Chunk], model: str) -> Json:
         call = self._call
         echoes = [request.prompt for request in call.requests] if call.options.echo and not self._chat else []
-        reply = Reply(call.requests[0].lora or model(), self._chat, call, echoes)
+        reply = Reply(call.requests[0].lora or model, self._chat, call, echoes)
         return self._record(200, reply.whole(*answers), None)
 
     def failed(self, error: SpoutError) -> Json:
@@ -87,13 +81,9 @@ class OpenAIForm:
         return head | self.carried | {"response": response, "error": error}
 
 
-def _with_defaults(request: Request, named: set[str], defaults: Json) -> Request:
-    """Puts the batch's defaults between what the body named and the route's own."""
-    if not defaults:
-        return request
-    own = {name: getattr(request, name) for name in request.model_fields_set}
-    route = {name: own.pop(name) for name in _ROUTE_DEFAULTS - named if name in own}
-    return build_request(own, defaults, route)
+def _is_adapter(name: str, settings: Settings) -> bool:
+    is_listed = "/" in name and any(fnmatchcase(name.lower(), pattern.lower()) for pattern in settings.lora_sources)
+    return is_listed or name in settings.loras
 
 
 def _choice(request: Request, index: int) -> Request:

@@ -98,6 +98,8 @@ class _Window:
     def __init__(self, engine: Streamer, in_order: bool) -> None:
         self._engine = engine
         self._in_order = in_order
+        # A remote engine knows the name of its server's model.
+        self._model: str = getattr(engine, "model_name", None) or engine.settings.public_name
         self.lines: dict[Line, dict[Stream, list[Chunk]]] = {}
         self.news: SimpleQueue[Line] = SimpleQueue()
 
@@ -155,7 +157,7 @@ class _Window:
                 if chunks and chunks[-1].summary:
                     answers.append(chunks)
             if len(answers) == len(line.requests):
-                line.record = line.form.answered(list(map(join, answers)), lambda: self._engine.settings.public_name)
+                line.record = line.form.answered(list(map(join, answers)), self._model)
 
     @contextmanager
     def _recording_errors(self, line: Line) -> Iterator[None]:
