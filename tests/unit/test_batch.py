@@ -25,6 +25,7 @@ from openai.types.chat import ChatCompletion
 from engine import Chunk, EngineError, RequestError, Settings, SpoutError, Stream, Summary
 from engine.frontends.cli import batch
 from engine.frontends.cli.batch import records, run_batch
+from engine.frontends.cli.batch_input import FIELD_NAMES
 from tests.support.models import ROOT, SMALL
 from tests.support.thinking import scripted_engines
 
@@ -266,6 +267,15 @@ def test_cells_are_read_as_flags_are(engine):
     (request,) = engine.requests
     assert (request.messages[0].text, request.stop, request.ignore_eos) == ("Hi", ["x", "y"], True)
     assert (request.max_new_tokens, read()[0]["column_1"]) == (3, "0")
+
+
+def test_every_field_can_be_a_column(engine):
+    names = sorted(FIELD_NAMES - {"prompt"})
+    rows = ["a" + "," * place + "1" for place in range(1, len(names) + 1)]
+    run("\n".join([",".join(["prompt", *names]), *rows]), "in.csv")
+    found = dict(zip(names, read(), strict=True))
+    assert not any(name in record for name, record in found.items() if name != "seed")
+    assert found["seed"]["seed"] == 1 and found["tools"]["error"].startswith("tools: ")
 
 
 def test_a_bad_csv_row_takes_no_other_with_it(engine):

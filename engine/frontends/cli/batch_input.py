@@ -50,7 +50,8 @@ class Row:
             return dict(self.cells)
         text = self.text.strip()
         if not (text.startswith("{") and len(text) > 1):
-            raise RequestError("line", 'should be one whole JSON object, like {"prompt": "Hello"}')
+            hint = "; jq -c '.[]' makes such lines of an array" if text.startswith("[") else ""
+            raise RequestError("line", 'should be one whole JSON object, like {"prompt": "Hello"}' + hint)
         return dict(parse_json(text, "line"))
 
 

@@ -128,7 +128,7 @@ class Journal:
 
     @property
     def _way_out(self) -> str:
-        return f"Change it back, choose another --output, or delete {self.path} to start again."
+        return f"Change it back, choose another --output, or delete {self.path} and any output to start again."
 
     @property
     def _way_on(self) -> str:

@@ -67,14 +67,11 @@ class LineReader:
         stand_ins = {"prompt": "-", "mix_prompt": "-" if "mix_alpha" in flags else None}
         checked = build_request(stand_ins | flags, settings.defaults)
         names = {ALIASES.get(name, name) for name, value in flags.items() if value is not None}
-        given = checked.model_dump(mode="json", include=names - {"images"}, exclude_none=True)
-        if "images" in names:
-            given["images"] = checked.images
-        self.content: Json = {name: value for name, value in given.items() if name in CONTENT_FIELDS}
+        given = checked.model_dump(mode="json", include=names - CONTENT_FIELDS, exclude_none=True)
+        self.content: Json = {name: flags[name] for name in names & CONTENT_FIELDS}
         """A prompt, messages or images that the flags give to every line."""
         # Of two defaults that can't go together, the earlier one is used.
-        self.defaults: Json = {name: value for name, value in given.items() if name not in CONTENT_FIELDS}
-        self.defaults |= {name: value for name, value in settings.defaults.items() if name not in given}
+        self.defaults = given | {name: value for name, value in settings.defaults.items() if name not in given}
 
     def read(self, row: Row) -> Line:
         line = Line(row, SpoutForm(row.line))
