@@ -4,26 +4,96 @@ Like Cog's generator, this reads the source and doesn't run it.
 """
 
 import ast
+import logging
+import re
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from ...errors import SetupError
 from ...limits import Json
 
+log = logging.getLogger("spout")
+
 _TYPES = {"str": "string", "int": "integer", "float": "number", "bool": "boolean", "dict": "object"}
-_KEYWORDS = {"default": "default", "description": "description", "ge": "minimum", "le": "maximum"}
+_KEYWORDS = {
+    **{name: name for name in ("default", "description", "deprecated", "choices")},
+    **{"ge": "minimum", "le": "maximum", "min_length": "minLength", "max_length": "maxLength"},
+    **{"regex": "pattern", "accept": "x-cog-accept"},
+}
+# Cog strips a string's quotes, and nothing else. It reads no other prefix than this one.
+_STRING = re.compile(r"""(?:"{3}|'{3})(.*).{3}|r?["'](.*).""", re.DOTALL)
+
+
+class _Source:
+    """A predictor's file, and its literals as Cog reads them."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        try:
+            self.text = path.read_text("utf-8-sig")
+            self.module = ast.parse(self.text)
+        except (SyntaxError, ValueError) as error:
+            raise SetupError(f"{path} is not valid Python: {error}") from None
+        self._constants: dict[str, ast.expr] = {}
+        for node in self.module.body:
+            match node:
+                case ast.Assign([ast.Name(name)], value) | ast.AnnAssign(ast.Name(name), _, ast.expr() as value):
+                    self._constants[name] = value
+
+    @property
+    def predict(self) -> ast.AsyncFunctionDef:
+        for node in ast.walk(self.module):
+            if isinstance(node, ast.AsyncFunctionDef) and node.name == "predict":
+                return node
+        raise SetupError(f"{self.path} has no `async def predict`.")
+
+    def resolve(self, node: ast.expr) -> Any:
+        """A literal, or the name of one that the module assigns."""
+        return self.literal(self._constants.get(node.id, node) if isinstance(node, ast.Name) else node)
+
+    def literal(self, node: ast.expr | None) -> Any:
+        match node:
+            case ast.Constant(str(value)) if quoted := _STRING.fullmatch(ast.get_source_segment(self.text, node) or ""):
+                if (text := quoted[1] or quoted[2] or "") != value:
+                    log.warning(
+                        "Warning: %s, line %d: Cog decodes no escape and joins no strings, so Replicate's form would "
+                        "show and send %.60r. Write the text as it is, inside three quotes.",
+                        *(self.path, node.lineno, text),
+                    )
+                return text
+            case ast.Constant(None | int() | float()) | ast.UnaryOp(ast.USub() | ast.UAdd(), ast.Constant()):
+                return ast.literal_eval(node)
+            case ast.List(items) | ast.Tuple(items):
+                return [self.literal(item) for item in items]
+            case ast.Dict(keys, values):
+                return {str(self.literal(key)): self.literal(value) for key, value in zip(keys, values, strict=True)}
+        raise ValueError(f"Cog can't read {ast.unparse(node) if node else '**'}")
 
 
 def predict_method(path: Path) -> ast.AsyncFunctionDef:
-    for node in ast.walk(ast.parse(path.read_bytes())):
-        if isinstance(node, ast.AsyncFunctionDef) and node.name == "predict":
-            return node
-    raise SetupError(f"{path} has no `async def predict`.")
+    return _Source(path).predict
+
+
+def max_concurrency(path: Path) -> int | None:
+    """The number in `@cog.concurrent(max=...)`, which `cog build` gives to the image's server."""
+    source = _Source(path)
+    for decorator in source.predict.decorator_list:
+        match decorator:
+            case ast.Call(ast.Attribute(_, "concurrent") | ast.Name("concurrent"), _, [ast.keyword("max", value)]):
+                with suppress(ValueError):
+                    if isinstance(number := source.resolve(value), int) and number > 0:
+                        return number
+                raise SetupError(f"{path}: the max of @cog.concurrent should be a positive integer.")
+    return None
 
 
 def _alternatives(annotation: ast.expr) -> list[Json | None]:
     match annotation:
         case ast.BinOp(left, ast.BitOr(), right):
             return _alternatives(left) + _alternatives(right)
+        case ast.Subscript(ast.Name("Optional"), item):
+            return [*_alternatives(item), None]
         case ast.Constant(None):
             return [None]
         case ast.Subscript(ast.Name("list"), item):
@@ -35,17 +105,38 @@ def _alternatives(annotation: ast.expr) -> list[Json | None]:
     raise ValueError(f"the type {ast.unparse(annotation)} is not supported")
 
 
-def _input(argument: ast.arg, default: ast.expr, order: int) -> Json:
-    if not (argument.annotation and isinstance(default, ast.Call)):
-        raise ValueError("it needs a type and an Input(...)")
-    kinds = _alternatives(argument.annotation)
+def _keywords(source: _Source, default: ast.expr | None) -> Json:
+    if not isinstance(default, ast.Call):
+        return {"default": source.resolve(default)} if default else {}
+    if ast.unparse(default.func) != "Input" or default.args:
+        raise ValueError("Cog reads only Input(...), and only its keywords, such as default=")
+    if unknown := [keyword.arg for keyword in default.keywords if keyword.arg not in _KEYWORDS]:
+        raise ValueError(f"Cog reads no {unknown[0] or '**'} in Input(...)")
+    named = ("default", "description", "choices")  # Only these can be the name of a constant.
+    return {
+        _KEYWORDS[keyword.arg or ""]: (source.resolve if keyword.arg in named else source.literal)(keyword.value)
+        for keyword in default.keywords
+    }
+
+
+def _input(source: _Source, argument: ast.arg, default: ast.expr | None, enums: Json) -> Json:
+    """An input with choices refers to a schema of its own, which is added to `enums`."""
+    if not argument.annotation:
+        raise ValueError("it needs a type")
+    name, kinds = argument.arg, _alternatives(argument.annotation)
     nullable = {"nullable": True} if None in kinds else {}
     types = [kind | nullable for kind in kinds if kind]
-    keywords = {_KEYWORDS[keyword.arg or ""]: ast.literal_eval(keyword.value) for keyword in default.keywords}
-    title = argument.arg.replace("_", " ").title()
-    return (
-        (types[0] if len(types) == 1 else {"anyOf": types} | nullable) | keywords | {"title": title, "x-order": order}
-    )
+    keywords = _keywords(source, default)
+    if not nullable and keywords.get("default") is None:
+        keywords.pop("default", None)
+    if len(types) > 1 and keywords.keys() & {"choices", "minimum", "maximum", "minLength", "maxLength", "pattern"}:
+        raise ValueError("Cog takes no limits or choices on a union")
+    if choices := keywords.pop("choices", None):
+        kind = types[0].get("items", types[0])["type"]
+        enums[name] = {"title": name, "description": "An enumeration.", "enum": choices, "type": kind}
+        return {"allOf": [_ref(name)]} | nullable | keywords
+    title = name.replace("_", " ").title()
+    return (types[0] if len(types) == 1 else {"anyOf": types} | nullable) | keywords | {"title": title}
 
 
 def _ref(name: str) -> Json:
@@ -79,8 +170,10 @@ def _components(inputs: Json) -> Json:
     }
     texts = dict.fromkeys(("id", "error", "logs", "status", "version"), "string")
     location = {"title": "Location", "type": "array", "items": {"anyOf": [{"type": "string"}, {"type": "integer"}]}}
+    required = [name for name, schema in inputs.items() if not schema.keys() & {"default", "nullable"}]
     return {
-        "Input": {"title": "Input", "type": "object", "properties": inputs},
+        "Input": {"title": "Input", "type": "object", "properties": inputs}
+        | ({"required": required} if required else {}),
         "Output": {
             "title": "Output",
             "type": "array",
@@ -112,12 +205,15 @@ def _components(inputs: Json) -> Json:
 
 
 def openapi_schema(path: Path) -> Json:
-    signature = predict_method(path).args
-    inputs = {}
-    for order, (argument, default) in enumerate(zip(signature.args[1:], signature.defaults, strict=False)):
+    source = _Source(path)
+    signature = source.predict.args
+    defaults = [None] * (len(signature.args) - len(signature.defaults)) + signature.defaults
+    inputs: Json = {}
+    enums: Json = {}
+    for order, (argument, default) in enumerate(zip(signature.args[1:], defaults[1:], strict=True)):
         try:
-            inputs[argument.arg] = _input(argument, default, order)
-        except (ValueError, KeyError) as error:
+            inputs[argument.arg] = _input(source, argument, default, enums) | {"x-order": order}
+        except ValueError as error:
             raise SetupError(f"{path}: {argument.arg} must use plain types and literals: {error}") from None
     predict = _operation(
         "Predict",
@@ -144,5 +240,5 @@ def openapi_schema(path: Path) -> Json:
             "/predictions": {"post": predict | {"x-cog-streaming": True}},
             "/predictions/{prediction_id}/cancel": {"post": cancel},
         },
-        "components": {"schemas": _components(inputs)},
+        "components": {"schemas": _components(inputs) | enums},
     }

@@ -1,0 +1,5 @@
+"""`spout init`: a Cog project that stands alone."""
+
+from .command import init
+
+__all__ = ["init"]

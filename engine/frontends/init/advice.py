@@ -1,0 +1,53 @@
+"""What to know about a model before a long build: which GPUs hold it, and what may stop it."""
+
+from dataclasses import dataclass, field
+
+from ...weights.architectures import architecture_problem
+from ...weights.sizing import GIB, GPUS, Footprint, text_config
+from .deployment import Deployment
+
+
+@dataclass
+class Advice:
+    summary: str = ""
+    rows: list[tuple[str, str, str]] = field(default_factory=list)
+    """A table with a heading, or nothing where the model's shape is unknown."""
+    warnings: list[str] = field(default_factory=list)
+
+
+def advise(deployment: Deployment) -> Advice:
+    advice, model, settings = Advice(warnings=list(deployment.warnings)), deployment.model, deployment.settings
+    for source in deployment.sources:
+        if source.restriction:
+            advice.warnings.append(
+                f"{source.name} is {source.restriction}, and no token is written into the project. "
+                "Bake the weights into the image, as its README.md shows, or set HF_TOKEN where the model runs."
+            )
+        if source.unread:
+            advice.warnings.append(f"{source.name} was not checked, as {source.unread}.")
+    if not model.checkpoint:
+        advice.warnings.append("If the model takes images or thinks, add those inputs as README.md shows.")
+        return advice
+    if model.config and (problem := architecture_problem(model.config)):
+        code = "auto_map" in model.config and not settings.trust_remote_code
+        advice.warnings.append(f"{model.name}: {problem}" + code * " Its own code runs only with --trust-remote-code.")
+    if not (text := text_config(model.config)):
+        advice.summary = f"The weights' files take {model.weight_bytes / GIB:.1f} GiB. The context can't be estimated."
+        return advice
+    footprint = Footprint(model.checkpoint, text, model.weight_bytes, settings)
+    advice.summary = (
+        f"The weights take about {footprint.weight_bytes / GIB:.1f} GiB on a GPU, "
+        f"and the model's own context is {footprint.trained_context:,} tokens."
+    )
+    if (settings.max_model_len or 0) > footprint.trained_context:
+        advice.warnings.append(
+            f"--max-model-len is above the model's own {footprint.trained_context:,}, which vLLM refuses by default."
+        )
+    fits = {gpu: footprint.fit(gpu) for gpu in GPUS}
+    advice.rows = [("GPU", "Context", "Tokens in the KV cache")] + [
+        (f"{fit.count} x {gpu}", f"{fit.context:,}", f"{round(fit.cache_tokens, -3):,}") if fit else (gpu, "no fit", "")
+        for gpu, fit in fits.items()
+    ]
+    if not any(fits.values()):
+        advice.warnings.append("No listed GPU holds it. Try a quantised checkpoint, or a smaller --max-model-len.")
+    return advice

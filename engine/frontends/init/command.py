@@ -1,0 +1,67 @@
+"""The steps of `spout init`, and what it prints."""
+
+import logging
+import shlex
+from pathlib import Path
+
+from ...errors import SetupError
+from ...limits import Json
+from ...weights.sizing import GIB
+from .advice import Advice, advise
+from .deployment import plan_deployment
+from .folder import Folder
+from .project import COG_FILES, RUNPOD_FILES, VENDOR, project_files
+from .upgrade import remove_other_wheels, upgrade_project
+from .wheel import make_wheel
+
+log = logging.getLogger("spout")
+
+
+def init(flags: Json, folder: str | Path, runpod: bool = False, force: bool = False, upgrade: bool = False) -> int:
+    """Write a project with these settings into `folder`, or upgrade the one that is there."""
+    try:
+        if not upgrade:
+            advice = _create(flags, Folder(folder), runpod, force)
+            _report(advice, str(folder))
+        elif flags or runpod:
+            raise SetupError("--upgrade changes only Spout and its pins. To change a setting, edit predict.py.")
+        else:
+            changed = upgrade_project(Folder(folder))
+            print(f"Updated {', '.join(changed)}." if changed else "The project already has this Spout.")
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        raise SetupError(f"Could not write the project in {folder}: {error}") from None
+    return 0
+
+
+def _create(flags: Json, folder: Folder, runpod: bool, force: bool) -> Advice:
+    if not force:  # Before the wait for the Hub.
+        folder.check_free([*COG_FILES, *(RUNPOD_FILES if runpod else ())])
+    deployment = plan_deployment(flags, folder)
+    advice = advise(deployment)
+    wheel, content = make_wheel()
+    texts = project_files(folder.path.name, deployment, advice, wheel, runpod)
+    try:
+        folder.contents = {f"{VENDOR}/{wheel}": content} | {name: text.encode() for name, text in texts.items()}
+    except UnicodeEncodeError:
+        raise SetupError("A setting or a path holds bytes that are not UTF-8, which predict.py can't.") from None
+    if not force:
+        folder.check_free(folder.contents)
+    if folder.copied_bytes > GIB / 10:
+        log.info("Copying %.1f GiB into the project, as its image holds nothing else.", folder.copied_bytes / GIB)
+    folder.write()
+    if force:
+        remove_other_wheels(folder, wheel)
+    return advice
+
+
+def _report(advice: Advice, folder: str) -> None:
+    print(f"Wrote a Cog project in {folder}. {advice.summary}".strip())
+    if advice.rows:
+        print("These are estimates from its config:\n")
+        for gpu, context, cache in advice.rows:
+            print(f"  {gpu:<24}{context:>10}{cache:>25}".rstrip())
+    print(f"\nTry it without Docker. Its README.md says how to push it.\n\n  cd {shlex.quote(folder)} && spout cog\n")
+    for warning in advice.warnings:
+        log.warning("Warning: %s", warning)

@@ -1,0 +1,164 @@
+"""The settings as a project holds them: with no secret, and with no path that its image lacks."""
+
+import json
+import os
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from ...errors import SetupError
+from ...limits import Json
+from ...settings import Settings
+from ...weights.adapters import AdapterError
+from ...weights.preview import Preview, preview, preview_other
+from .folder import Folder
+from .wheel import TEMPLATES
+
+_LEFT_OUT = {
+    "api_key": "it is a secret, and only `spout serve` takes a key",
+    "url": "it is for `spout run` and `spout chat`",
+    "cache_dir": "it is outside the project. Name a folder inside it, or set SPOUT_CACHE_DIR where the model runs",
+}
+# A shorter key could be part of any text by chance.
+_SHORTEST_SECRET = 8
+
+
+@dataclass
+class Deployment:
+    settings: Settings
+    values: Json
+    """The settings to write, without the defaults for requests."""
+    model: Preview
+    """The checkpoint that vLLM loads: the base, where the model is an adapter."""
+    sources: list[Preview]
+    """The model, and every adapter or other model that goes with it."""
+    chat_template: str
+    warnings: list[str] = field(default_factory=list)
+
+
+def plan_deployment(flags: Json, folder: Folder) -> Deployment:
+    """Read the models, and tell `folder` which of this machine's files it needs."""
+    settings = Settings(**flags)
+    if not (settings.model or settings.engine_args.get("model")):
+        raise SetupError("Name the project's model with --model: a Hub id like owner/name, or a folder.")
+    given = settings.model_dump(mode="json", exclude_unset=True, exclude_none=True, exclude={"defaults"})
+    values = {"model": settings.model_name} | {name: value for name, value in given.items() if name != "model"}
+    warnings = _leave_out(values, flags, folder)
+    if variables := [f"SPOUT_{name.upper()}" for name in [*values, *settings.defaults] if _is_variable(name)]:
+        warnings.append(f"These variables are set, and count where no flag was given: {', '.join(variables)}.")
+    _refuse_secrets(values | settings.defaults, settings)
+    _check_default_lora(settings)
+
+    with tempfile.TemporaryDirectory(prefix="spout-") as root:
+        scratch = (Path(root, str(number)) for number in count())
+        named = {"model": preview(settings, next(scratch))}
+        if base := _base(settings, named["model"], scratch):
+            named["base_model"] = base
+        loras = {
+            name: preview_other(settings, source, next(scratch), as_adapter=True)
+            for name, source in settings.loras.items()
+        }
+    sources = [*named.values(), *loras.values()]
+    folder.keep(Path(source.name) for source in sources if source.local_files)
+
+    def include(source: Preview) -> str:
+        return folder.include(Path(source.name).expanduser(), source.local_files, "weights")
+
+    values |= {name: include(source) for name, source in named.items() if source.local_files}
+    if loras:
+        values["loras"] |= {name: include(source) for name, source in loras.items() if source.local_files}
+    model = base or named["model"]
+    template = named["model"].chat_template or model.chat_template
+    if settings.template:
+        values["template"], template = _template(settings.template, folder)
+    return Deployment(settings, values, model, sources, template, warnings)
+
+
+def _is_variable(name: str) -> bool:
+    return bool(os.environ.get(f"SPOUT_{name.upper()}"))
+
+
+def _leave_out(values: Json, flags: Json, folder: Folder) -> list[str]:
+    inside = folder.relative(Path(values["cache_dir"])) if "cache_dir" in values else None
+    dropped = [name for name in _LEFT_OUT if values.pop(name, None) and name in flags]
+    warnings = [
+        f"--{name.replace('_', '-')} is not written into the project, as {_LEFT_OUT[name]}."
+        for name in dropped
+        if not (inside and name == "cache_dir")
+    ]
+    if inside:
+        values["cache_dir"] = inside
+    arguments = values.pop("engine_args", {})
+    if isinstance(arguments.get("hf_token"), str):
+        warnings.append("hf_token in --engine-args is not written into the project, as it is a secret.")
+    if arguments := {name: value for name, value in arguments.items() if name not in ("model", "hf_token")}:
+        values["engine_args"] = _portable(arguments, folder)
+    return warnings
+
+
+def _portable(value: Any, folder: Folder) -> Any:
+    """Spout can't tell which files one of vLLM's arguments needs, so it copies none."""
+    if isinstance(value, dict):
+        return {name: _portable(item, folder) for name, item in value.items()}
+    if isinstance(value, list):
+        return [_portable(item, folder) for item in value]
+    if not (isinstance(value, str) and "/" in value and os.path.exists(os.path.expanduser(value))):
+        return value
+    if inside := folder.relative(Path(value)):
+        return inside
+    raise SetupError(f"--engine-args names {value}, which the image won't have. Move it into {folder.path} first.")
+
+
+def _refuse_secrets(values: Json, settings: Settings) -> None:
+    from huggingface_hub import get_token
+
+    secrets = {"HF_TOKEN": get_token(), "SPOUT_API_KEY": settings.api_key and settings.api_key.get_secret_value()}
+    for variable, secret in secrets.items():
+        for name, value in values.items():
+            if secret and len(secret) >= _SHORTEST_SECRET and json.dumps(secret)[1:-1] in json.dumps(value):
+                raise SetupError(f"--{name.replace('_', '-')} holds your {variable}, which must not go into a file.")
+
+
+def _check_default_lora(settings: Settings) -> None:
+    if clash := settings.loras.keys() & {settings.model_name, settings.public_name}:
+        raise SetupError(f"--loras: the adapter {min(clash)} has the model's own name. Give it another.")
+    name = settings.defaults.get("lora")
+    if not name or name in (*settings.loras, settings.model_name):
+        return
+    if not any(fnmatchcase(name.lower(), pattern.lower()) for pattern in settings.lora_sources):
+        raise SetupError(f"--lora: {name} is neither a name in --loras nor a Hub id that --lora-sources allows.")
+
+
+def _base(settings: Settings, model: Preview, scratch: Iterator[Path]) -> Preview | None:
+    if model.checkpoint and settings.base_model:
+        raise SetupError(f"--base-model is given, but {model.name} is not an adapter. Leave it out.")
+    if settings.base_model:
+        base = preview_other(settings, settings.base_model, next(scratch))
+    elif not model.adapter:
+        return None
+    elif not (name := model.adapter.base_model_name_or_path):
+        raise AdapterError(model.name, "doesn't name its base. Give --base-model")
+    else:
+        try:
+            base = preview_other(settings, name, next(scratch), model.adapter.revision)
+        except SetupError as error:
+            raise SetupError(f"The base of {model.name} can't be used; --base-model names another. {error}") from None
+    if base.adapter:
+        raise SetupError(f"The base {base.name} is itself an adapter. Name a whole model with --base-model.")
+    return base
+
+
+def _template(name: str, folder: Folder) -> tuple[str, str]:
+    """The project's name for a chat template, and its text."""
+    bundled = {path.stem: path for path in TEMPLATES.glob("*.jinja")}
+    path = bundled.get(name, Path(name).expanduser())
+    try:
+        text = path.read_text("utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        known = ", ".join(sorted(bundled))
+        raise SetupError(f"--template: {name} is neither one of {known} nor a UTF-8 file ({error})") from None
+    return name if name in bundled else folder.include(path, [path], "templates"), text

@@ -1,0 +1,94 @@
+"""A project's folder: what is to go into it, and writing that without losing anything."""
+
+import os
+import re
+import shutil
+from collections.abc import Iterable
+from pathlib import Path
+
+from ...errors import SetupError
+
+# .dockerignore keeps these out of the image, but for Cog's own folder.
+IGNORED = (".git", ".venv", ".env", "__pycache__")
+
+
+class Folder:
+    """Nothing is written before `write`, so a refusal leaves no half of a project."""
+
+    def __init__(self, path: str | Path) -> None:
+        self.path = Path(path).expanduser().resolve()
+        if self.path.exists() and not self.path.is_dir():
+            raise SetupError(f"{path} is a file. Name a folder for the project.")
+        self.contents: dict[str, bytes] = {}
+        self._copies: dict[str, Path] = {}
+        self._copied: dict[Path, str] = {}
+        self._in_place: set[str] = set()
+
+    def relative(self, path: Path) -> str | None:
+        """How the project names a path, if the image will have it."""
+        real = path.expanduser().resolve()
+        if not real.is_relative_to(self.path) or {*IGNORED, ".cog"} & set(real.relative_to(self.path).parts):
+            return None
+        return f"./{real.relative_to(self.path).as_posix()}".removesuffix("/.")
+
+    def keep(self, sources: Iterable[Path]) -> None:
+        """No copy may land on these."""
+        self._in_place.update(filter(None, map(self.relative, sources)))
+
+    def include(self, source: Path, files: list[Path], under: str) -> str:
+        """The project's name for a file, or for a folder with these files. What the image would lack is copied."""
+        # A link must be relative and stay inside the project, or it would dangle in the image.
+        if (own := self.relative(source)) and not any(map(self._breaks, files)):
+            return own
+        if (real := source.resolve()) not in self._copied:
+            name = re.sub(r"[^\w.-]+", "-", Path(os.path.abspath(source)).name).lstrip(".") or "model"
+            while any(f"{taken}/".startswith(f"./{under}/{name}/") for taken in self._taken):
+                name = f"other-{name}"
+            self._copied[real] = f"./{under}/{name}"
+            self._copies |= {str(Path(under, name, file.relative_to(source))): file for file in files}
+        return self._copied[real]
+
+    @property
+    def _taken(self) -> list[str]:
+        return [*self._in_place, *self._copied.values()]
+
+    def _breaks(self, file: Path) -> bool:
+        return file.is_symlink() and (file.readlink().is_absolute() or not self.relative(file))
+
+    @property
+    def copied_bytes(self) -> int:
+        return sum(source.stat().st_size for source in self._copies.values())
+
+    def check_free(self, names: Iterable[str]) -> None:
+        places = [*names, *(name.removeprefix("./") for name in self._copied.values())]
+        if taken := [name for name in places if os.path.lexists(self.path / name)]:
+            raise SetupError(
+                f"{self.path} already has {', '.join(taken)}. To overwrite, add --force. "
+                "To move a project to this Spout and keep your edits, use --upgrade."
+            )
+
+    def write(self) -> None:
+        nearest = next(folder for folder in (self.path, *self.path.parents) if folder.exists())
+        replaced = sum(path.stat().st_size for path in self._stale() if not path.is_symlink())
+        if (lacking := self.copied_bytes - replaced - shutil.disk_usage(nearest).free) > 0:
+            raise SetupError(f"The disk of {self.path} lacks {lacking / 2**30:.1f} GiB for a copy of the weights.")
+        if folders := [name for name in [*self._copies, *self.contents] if (self.path / name).is_dir()]:
+            raise SetupError(f"{self.path / folders[0]} is a folder, where a file must go. Move it away.")
+        for path in self._stale():
+            path.unlink()
+        for name, source in (self._copies | self.contents).items():
+            path = self.path / name
+            path.parent.mkdir(parents=True, exist_ok=True)
+            # A rename leaves no file cut short, and replaces a link instead of writing through it.
+            partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+            try:
+                partial.write_bytes(source) if isinstance(source, bytes) else shutil.copyfile(source, partial)
+                partial.replace(path)
+            finally:
+                partial.unlink(missing_ok=True)
+
+    def _stale(self) -> list[Path]:
+        """The files of an earlier copy. Its shards would otherwise be loaded along with the new ones."""
+        folders = [self.path / name for name in self._copied.values()]
+        own = [folder for folder in folders if folder.is_dir() and not folder.is_symlink()]
+        return [path for folder in own for path in folder.iterdir() if not path.is_dir()]

@@ -1,0 +1,34 @@
+"""What a project's handler.py runs: the RunPod worker, with the settings and defaults of its predict.py."""
+
+import argparse
+import inspect
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+from ...errors import SpoutError
+from ...limits import Json
+from ...request import Request
+from ...settings import Settings
+from ..cog.setup import _edited_defaults
+from ..lifecycle import show_progress
+from ..runpod.worker import work
+
+
+def run_worker(predictor: Any, values: Json) -> None:
+    """As on Cog, `SPOUT_` variables come first, then `values`, and then the defaults of the inputs of `predict`."""
+    parser = argparse.ArgumentParser(description="A RunPod worker. Other flags go to its SDK.", allow_abbrev=False)
+    parser.add_argument("--stream", action="store_true", help="Take and give what RunPod's worker-vllm does.")
+    arguments, for_sdk = parser.parse_known_args()
+    os.chdir(Path(inspect.unwrap(predictor.predict).__code__.co_filename).parent)  # The project's paths are relative.
+    show_progress()
+    # The simple handler has a penalty of its own, which is not the one that predict.py shows.
+    defaults = {"repetition_penalty": Request.model_fields["repetition_penalty"].default}
+    try:
+        own, variables = Settings(**values), Settings()
+        defaults |= _edited_defaults(inspect.unwrap(predictor.predict)) | own.defaults | variables.defaults
+        flags = own.model_dump(exclude_unset=True) | variables.model_dump(exclude_unset=True) | {"defaults": defaults}
+        sys.exit(work(flags, arguments.stream, for_sdk))
+    except SpoutError as error:
+        sys.exit(f"spout: {error}")

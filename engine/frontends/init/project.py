@@ -1,0 +1,103 @@
+"""The text of a project's files, from the templates in files/."""
+
+import json
+import re
+import shlex
+from importlib.metadata import distributions
+from pathlib import Path
+from typing import Any
+
+from jinja2 import Environment, FileSystemLoader, StrictUndefined
+
+from ...limits import Json
+from .advice import Advice
+from .deployment import Deployment
+from .folder import IGNORED
+from .inputs import EVERY, USUAL, parameter, write_inputs
+from .literals import python_literal
+from .wheel import GPU_REQUIREMENTS
+
+COG_FILES = ("predict.py", "cog.yaml", "README.md", "requirements.txt", ".dockerignore", ".gitignore")
+RUNPOD_FILES = ("handler.py", "Dockerfile")
+VENDOR = "vendor"
+PINS_HEADING = "# Spout and its pins. `spout init . --upgrade` rewrites everything from this line on."
+
+_PLUGINS = {"bitsandbytes": "vllm-bnb-plugin", "gguf": "vllm-gguf-plugin"}
+_THINKING_INPUTS = ("thinking", "max_thinking_tokens", "include_reasoning")
+_THINKS = re.compile(r"think|<\|channel\|>analysis|<\|inner_prefix\|>", re.IGNORECASE)
+_VISION_KEYS = {"vision_config", "image_token_id", "image_token_index", "img_processor", "mm_vision_tower"}
+# What `spout fetch` needs to fetch the same files as the project's start.
+_FETCH_SETTINGS = ("model", "revision", "base_model", "loras", "trust_remote_code", "allow_pickle")
+
+_TEMPLATES = Environment(
+    loader=FileSystemLoader(Path(__file__).parent / "files"),
+    undefined=StrictUndefined,
+    keep_trailing_newline=True,
+    trim_blocks=True,
+)
+
+
+def render(name: str, /, **variables: Any) -> str:
+    pins = dict(line.split("==") for line in GPU_REQUIREMENTS.read_text().split())
+    return _TEMPLATES.get_template(f"{name.lstrip('.')}.jinja").render(pins=pins, **variables)
+
+
+def pinned_requirements(wheel: str) -> str:
+    """Cog copies a wheel that is listed by its bare path, and can't follow `-r` to another file."""
+    return f"{PINS_HEADING}\n./{VENDOR}/{wheel}\n{GPU_REQUIREMENTS.read_text()}"
+
+
+def project_files(title: str, deployment: Deployment, advice: Advice, wheel: str, runpod: bool) -> dict[str, str]:
+    settings, unusable = deployment.settings, _unusable_inputs(deployment)
+    wanted = [name for name in (*USUAL, "images", "thinking", "lora") if name not in unusable]
+    inputs = write_inputs(wanted, settings.defaults)
+    # Nothing is known of a model that couldn't be read, so its README lists every input.
+    left_out = {*wanted, *settings.defaults, *(unusable if deployment.model.checkpoint else ())}
+    variables = {
+        "name": re.sub(r"[^a-z0-9]+", "-", title.lower()).strip("-") or "model",
+        "model": deployment.values["model"],
+        "settings": python_literal(deployment.values | inputs.hidden),
+        "concurrency": settings.max_concurrency,
+        "inputs": inputs,
+        "other_inputs": [parameter(name) for name in EVERY if name not in left_out],
+        "advice": advice,
+        "fetch": _fetch_command(deployment.values),
+        "cache_dir": deployment.values.get("cache_dir"),
+        "from_hub": any(not source.local_files for source in deployment.sources),
+        "restricted": any(source.restriction for source in deployment.sources),
+        "local": any(source.local_files for source in deployment.sources),
+        "plugin": _plugin(deployment),
+        "requirements": pinned_requirements(wheel),
+        "wheel": f"{VENDOR}/{wheel}",
+        "ignored": IGNORED,
+        "runpod": runpod,
+    }
+    return {name: render(name, **variables) for name in (*COG_FILES, *(RUNPOD_FILES if runpod else ()))}
+
+
+def _unusable_inputs(deployment: Deployment) -> set[str]:
+    settings, unusable = deployment.settings, set[str]()
+    if not deployment.model.config.keys() & _VISION_KEYS:
+        unusable.add("images")
+    parser = settings.reasoning_parser
+    if parser == "none" or not (parser or _THINKS.search(deployment.chat_template + deployment.model.chat_template)):
+        unusable.update(_THINKING_INPUTS)
+    if not (settings.loras or settings.lora_sources):
+        unusable.add("lora")
+    return unusable
+
+
+def _plugin(deployment: Deployment) -> str | None:
+    """It is pinned to the version that is installed here, if any is."""
+    checkpoint = deployment.model.checkpoint
+    name = _PLUGINS.get(checkpoint.format if checkpoint else "") or _PLUGINS.get(deployment.settings.quantization or "")
+    return name and next((f"{name}=={package.version}" for package in distributions(name=name)), name)
+
+
+def _fetch_command(values: Json) -> str:
+    words = ["spout", "fetch"]
+    for name in _FETCH_SETTINGS:
+        if value := values.get(name):
+            words.append(f"--{name.replace('_', '-')}")
+            words += [] if value is True else [value if isinstance(value, str) else json.dumps(value)]
+    return shlex.join([*words, "--cache-dir", values.get("cache_dir", "models")])
