@@ -4,6 +4,7 @@ import shutil
 import subprocess
 import sys
 import sysconfig
+from functools import cache
 
 import pytest
 import yaml
@@ -12,9 +13,20 @@ from tests.support.models import CHAT, ROOT, assert_greedy
 from tests.support.processes import UV, environment, run
 
 
-@pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.slow)])
-def test_spout_run_works_when_installed(source, tmp_path):
-    copy = tmp_path / "source"
+def install(package, folder):
+    """A new environment with this package. Returns its folder of programs."""
+    run(*UV, "venv", "--python", sys.executable, folder)
+    run(*UV, "pip", "install", "--python", folder / "bin/python", "--no-deps", package)
+    (site,) = folder.glob("lib/*/site-packages")
+    (site / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+    return folder / "bin"
+
+
+@cache
+def installed(source, tmp_path_factory):
+    """The `spout` command from a wheel or a git URL, whose source is then gone. All tests share it."""
+    root = tmp_path_factory.mktemp(source)
+    copy = root / "source"
     shutil.copytree(ROOT, copy, ignore=shutil.ignore_patterns(".*", "build", "*.egg-info", "models"))
     if source == "wheel":
         run(*UV, "build", "--wheel", "--python", sys.executable, copy)
@@ -23,18 +35,20 @@ def test_spout_run_works_when_installed(source, tmp_path):
         for step in (["init"], ["add", "."], ["-c", "user.name=test", "-c", "user.email=test", "commit", "-m", "test"]):
             run("git", "-C", copy, *step)
         package = f"git+{copy.as_uri()}"
-    run(*UV, "venv", "--python", sys.executable, tmp_path / "env")
-    run(*UV, "pip", "install", "--python", tmp_path / "env/bin/python", "--no-deps", package)
+    programs = install(package, root / "env")
     shutil.rmtree(copy)
-    (site,) = tmp_path.glob("env/lib/*/site-packages")
-    (site / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+    return programs / "spout"
 
+
+@pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.slow)])
+def test_spout_run_works_when_installed(source, tmp_path, tmp_path_factory):
+    spout = installed(source, tmp_path_factory)
     variables = environment(template="chatml") | {"PYTHONPATH": ""}
     fields = CHAT | {
         "messages": [{"role": "system", "content": "Be brief."}, {"role": "user", "content": CHAT["prompt"]}]
     }
     flags = ["--system-prompt", "Be brief.", "--temperature", "0", "--max-new-tokens", "12"]
-    assert_greedy(run(tmp_path / "env/bin/spout", "run", CHAT["prompt"], *flags, cwd=tmp_path, env=variables), fields)
+    assert_greedy(run(spout, "run", CHAT["prompt"], *flags, cwd=tmp_path, env=variables), fields)
 
 
 def test_the_launcher_spares_a_venv_that_it_did_not_make(tmp_path):

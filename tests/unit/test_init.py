@@ -1,0 +1,539 @@
+"""`spout init`, with no engine: what it writes, what it refuses, and what it says about a model."""
+
+import ast
+import json
+import logging
+import os
+import re
+import runpy
+import shlex
+import shutil
+import sys
+import zipfile
+from functools import cache
+from unittest.mock import patch
+
+import jsonschema
+import numpy as np
+import pytest
+import yaml
+from hypothesis import example, given, seed
+from hypothesis import strategies as st
+from safetensors.numpy import save
+
+from engine import Settings, SetupError
+from engine.frontends.cli.main import build_parser
+from engine.frontends.cog import prediction
+from engine.frontends.cog.schema import max_concurrency, openapi_schema
+from engine.frontends.init import handler, init, project, wheel
+from engine.frontends.init.inputs import EVERY, USUAL, parameter
+from engine.frontends.init.literals import cog_literal, python_literal
+from engine.weights.architectures import architecture_problem, registry
+from engine.weights.fetch import prepare
+from engine.weights.formats import Checkpoint
+from engine.weights.sizing import GIB, Footprint, text_config
+from tests.support.hub import hub, use_in_this_process
+from tests.support.models import ROOT, SHARED, SMALL, WEATHER, prompt_ids
+from tests.support.thinking import scripted_engines
+
+WHEEL = "cog_spout-0.1.0-py3-none-any.whl"
+LLAMA_8B = {
+    "architectures": ["LlamaForCausalLM"],
+    "model_type": "llama",
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "vocab_size": 128256,
+    "max_position_embeddings": 131072,
+}
+LLAMA_8B_BYTES = 16_060_522_496
+LAYER = "model.layers.0.self_attn.q_proj"
+built_wheel = cache(wheel.make_wheel)
+
+
+def checkpoint_files(template="{{ messages }}", **config):
+    return {
+        "config.json": json.dumps(LLAMA_8B | config).encode(),
+        "tokenizer.json": b"{}",
+        "chat_template.jinja": template.encode(),
+        "model.safetensors": save({f"{LAYER}.weight": np.ones((4, 4), "float16")}),
+    }
+
+
+def adapter_files(base, **options):
+    config = {"r": 2, "lora_alpha": 2, "target_modules": ["q_proj"], "base_model_name_or_path": str(base)} | options
+    matrices = {
+        f"{LAYER}.lora_{side}.weight": np.ones(shape, "float32") for side, shape in (("A", (2, 4)), ("B", (4, 2)))
+    }
+    return {"adapter_config.json": json.dumps(config).encode(), "adapter_model.safetensors": save(matrices)}
+
+
+def write(folder, files):
+    for name, data in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(data)
+    return str(folder)
+
+
+def contents(folder):
+    return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def load(folder):
+    """The names in a project's predict.py. Here the package is `engine`."""
+    with patch.dict(sys.modules, {"spout.frontends.cog.prediction": prediction}):
+        return runpy.run_path(folder / "predict.py")
+
+
+def inputs_of(folder):
+    return openapi_schema(folder / "predict.py")["components"]["schemas"]["Input"]["properties"]
+
+
+@pytest.fixture(scope="module")
+def server():
+    with hub() as server:
+        yield server
+
+
+@pytest.fixture(autouse=True)
+def surroundings(server, monkeypatch, tmp_path, caplog):
+    """The stand-in Hub, with one model that it lists at Llama 3.1 8B's size, and a wheel that is built only once."""
+    use_in_this_process(server, monkeypatch)
+    server.repos, server.listed_sizes = {"acme/llama": checkpoint_files()}, {"model.safetensors": LLAMA_8B_BYTES}
+    server.asked.clear()
+    for module in ("command", "upgrade"):
+        monkeypatch.setattr(f"engine.frontends.init.{module}.make_wheel", built_wheel)
+    monkeypatch.setattr(logging.getLogger("spout"), "handlers", [caplog.handler])
+    monkeypatch.setattr(logging.getLogger("spout"), "propagate", False)
+    monkeypatch.setattr("engine.frontends.cog.setup.show_progress", lambda: None)
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return tmp_path / "My bot"
+
+
+def create(folder, model="acme/llama", runpod=False, force=False, **flags):
+    assert init({"model": model} | flags, folder, runpod=runpod, force=force) == 0
+    return load(folder)["SETTINGS"]
+
+
+def test_a_project_is_small_and_shows_its_defaults(folder, server, capsys, caplog):
+    defaults = {"system_prompt": "Be brief.", "temperature": 0.2, "max_new_tokens": 99, "min_p": 0.05, "stop": ["END"]}
+    settings = create(folder, max_model_len=8192, max_concurrency=8, defaults=defaults)
+    assert settings == {"model": "acme/llama", "max_model_len": 8192, "max_concurrency": 8}
+    assert contents(folder).keys() == {*project.COG_FILES, f"vendor/{WHEEL}"}
+    inputs = inputs_of(folder)
+    assert list(inputs) == [*USUAL, "min_p"]
+    assert {name: inputs[name]["default"] for name in defaults} == defaults
+    assert max_concurrency(folder / "predict.py") == 8
+    assert len((folder / "predict.py").read_text().splitlines()) < 70
+    assert "cog push r8.im/YOU/my-bot\n" in (folder / "README.md").read_text()
+    assert server.asked == {"config.json", "chat_template.jinja"}
+    printed = capsys.readouterr().out
+    assert re.search(r"2 x T4 +8,192", printed) and re.search(r"1 x L4 or A10G +8,192", printed)
+    assert f"cd '{folder}' && spout cog" in printed and not caplog.text
+
+
+def test_every_input_is_as_in_our_own_predictor(tmp_path):
+    lines = "\n".join(map(parameter, EVERY))
+    (tmp_path / "predict.py").write_text(f"async def predict(\n self,\n{lines}\n): ...")
+    ours = inputs_of(ROOT)
+    assert inputs_of(tmp_path).keys() == ours.keys()
+    for name, schema in inputs_of(tmp_path).items():
+        assert ours[name]["description"].startswith(schema["description"])
+        assert schema | {key: ours[name][key] for key in ("x-order", "description")} == ours[name]
+
+
+def test_the_readmes_inputs_can_be_pasted(folder):
+    create(folder)
+    others = re.search(r"```python\n(.*?)```", (folder / "README.md").read_text(), re.DOTALL)[1]
+    path = folder / "predict.py"
+    path.write_text(path.read_text().replace("        self,\n", f"        self,\n{others}"))
+    unusable = {"images", "lora", "thinking", "max_thinking_tokens", "include_reasoning"}
+    assert inputs_of(folder).keys() == set(EVERY) - unusable
+
+
+def test_the_build_is_our_own_with_the_wheel_added(folder):
+    create(folder, runpod=True)
+    config, ours = (yaml.safe_load((root / "cog.yaml").read_text()) for root in (folder, ROOT))
+    assert config == ours | {"build": ours["build"] | {"python_requirements": "requirements.txt"}}
+    if (schema := SHARED / "cog/config_schema_v1.0.json").exists():
+        jsonschema.validate(config, json.loads(schema.read_text()))
+    lines = [line for line in (folder / "requirements.txt").read_text().splitlines() if line and line[0] != "#"]
+    assert lines == [f"./vendor/{WHEEL}", *(ROOT / "requirements/gpu.txt").read_text().split()]
+    base = re.search(r"FROM .*WORKDIR /src\n", (ROOT / "Dockerfile").read_text(), re.DOTALL)[0]
+    assert base in (folder / "Dockerfile").read_text()
+
+
+def test_a_checkouts_wheel_has_every_file(folder):
+    create(folder)
+    packed = set(zipfile.ZipFile(folder / "vendor" / WHEEL).namelist())
+    sources = [name for name in contents(ROOT / "engine") if "__pycache__" not in name]
+    assert {f"spout/{name}" for name in [*sources, "templates/chatml.jinja", "requirements/gpu.txt"]} <= packed
+
+
+AWKWARD = ['"', "'", '"""', "'''", "\\", "\\n", "\n", "\r", "\t", "\0", "\f", "\u2028", "\ufeff", "{", "}", "{{ x }}"]
+AWKWARD += [
+    "{prompt}",
+    "{% if %}",
+    "#",
+    ": ",
+    "$HOME",
+    "%s",
+    "🐕",
+    "👩‍🔬",
+    "é",
+    " ",
+    "word",
+    "a long run of words " * 3,
+]
+TEXTS = st.lists(st.sampled_from(AWKWARD) | st.characters(codec="utf-8"), min_size=1, max_size=8).map("".join)
+VALUES = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False, allow_infinity=False) | TEXTS,
+    lambda inner: st.lists(inner, max_size=4) | st.dictionaries(TEXTS, inner, max_size=4),
+)
+
+
+@seed(1)
+@given(VALUES)
+def test_python_reads_each_literal_as_its_value(value):
+    for source in filter(None, (python_literal(value), cog_literal(value))):
+        assert json.dumps(ast.literal_eval(source.encode().decode())) == json.dumps(value)
+
+
+@pytest.mark.parametrize("text", ['Say "hi".', 'It\'s "fine"', 'Two\n"lines" {x} 🐕', r"\d+ in C:\new", 'a\n"""'])
+def test_an_ordinary_text_is_shown_in_the_form(folder, text):
+    create(folder, defaults={"system_prompt": text})
+    assert inputs_of(folder)["system_prompt"]["default"] == text
+
+
+def test_any_system_prompt_reaches_the_model_exactly(folder, monkeypatch, caplog):
+    """Both from a caller who omits it, and from the form, which sends every default as Cog read it."""
+    model = write(folder / "model", checkpoint_files())
+    monkeypatch.setattr(prediction, "on_cancel", lambda _: None)
+    monkeypatch.setattr("engine.frontends.cog.setup.keep_early_cancels", lambda: None)
+    monkeypatch.setenv("SPOUT_LOG", "off")
+
+    @seed(2)
+    @given(TEXTS, TEXTS.map(lambda text: text[:60]))
+    @example('You are "Rex".\r\nWrite {"a": "\\n"} in C:\\new, \'\'\' and """ 🐕\\', "\n\n")
+    def check(text, stop):
+        create(folder, model, force=True, defaults={"system_prompt": text, "stop": [stop]})
+        form = {name: schema["default"] for name, schema in inputs_of(folder).items()}
+        assert form["system_prompt"] in (text, None) and form["stop"] in ([stop], None)
+        predictor = load(folder)["Predictor"]()
+        predictor.setup()
+        with predictor.engine:
+            for sent in ({}, {name: value for name, value in form.items() if value is not None}):
+                with pytest.raises(StopIteration) as returned:
+                    predictor.predict(**sent | {"prompt": "Hi"}).send(None)
+                list(returned.value.value)
+                assert backend.calls[-1].sequences == [prompt_ids({"system_prompt": text, "prompt": "Hi"})]
+                assert backend.calls[-1].request.stop == [stop]
+
+    with scripted_engines("plain", "Yes<|im_end|>") as backend:
+        check()
+    assert "decodes no escape" not in caplog.text
+
+
+def test_a_schema_keeps_its_order_and_a_large_seed_its_digits(folder):
+    defaults = {"tools": [WEATHER], "seed": 2**62 + 1, "logit_bias": {"5": -1.5}, "thinking": False}
+    settings = create(folder, defaults=defaults)
+    assert json.dumps(settings["tools"]) == json.dumps([WEATHER]) and settings["seed"] == 2**62 + 1
+    assert [inputs_of(folder)[name]["default"] for name in defaults] == [None, None, {"5": -1.5}, False]
+
+
+@pytest.mark.parametrize(
+    ("files", "flags", "added"),
+    [
+        (checkpoint_files(vision_config={}), {}, ["images"]),
+        (checkpoint_files("{% if enable_thinking %}<think>{% endif %}"), {}, ["thinking"]),
+        (checkpoint_files("<think>"), {"reasoning_parser": "none"}, []),
+        (checkpoint_files(), {"lora_sources": "acme/*"}, ["lora"]),
+    ],
+)
+def test_only_inputs_that_the_model_can_use_are_offered(folder, server, files, flags, added):
+    server.repos["acme/llama"] = files
+    create(folder, **flags)
+    assert list(inputs_of(folder)) == [*USUAL, *added]
+
+
+def test_nothing_is_overwritten_without_force(folder, tmp_path):
+    write(folder, {"README.md": b"Mine", "notes.txt": b"Mine"})
+    write(tmp_path, {"elsewhere": b"Mine"})
+    (folder / "cog.yaml").symlink_to(tmp_path / "elsewhere")
+    before = contents(folder)
+    with pytest.raises(SetupError, match="already has cog.yaml, README.md. To overwrite, add --force"):
+        create(folder)
+    assert contents(folder) == before
+    create(folder, force=True)
+    assert [path.read_text() for path in (folder / "notes.txt", tmp_path / "elsewhere")] == ["Mine"] * 2
+    assert (folder / "README.md").read_text().startswith("# my-bot")
+
+
+def test_no_secret_is_written(folder, caplog):
+    arguments = {"hf_token": "hf_othersecret", "enforce_eager": True}
+    settings = create(folder, runpod=True, api_key="sk-verysecret", engine_args=json.dumps(arguments))
+    assert settings == {"model": "acme/llama", "engine_args": {"enforce_eager": True}}
+    written = b"".join(contents(folder).values()) + caplog.text.encode()
+    assert not any(secret in written for secret in (b"verysecret", b"hf_testsecret", b"othersecret"))
+    assert "--api-key is not written" in caplog.text and "hf_token in --engine-args" in caplog.text
+
+
+def test_variables_count_and_are_named(folder, monkeypatch, caplog):
+    for name, value in {"DTYPE": "float16", "TOP_K": "7", "API_KEY": "sk-verysecret", "CACHE_DIR": "/cache"}.items():
+        monkeypatch.setenv(f"SPOUT_{name}", value)
+    assert create(folder) == {"model": "acme/llama", "dtype": "float16"}
+    assert inputs_of(folder)["top_k"]["default"] == 7
+    assert caplog.messages == [
+        "Warning: These variables are set, and count where no flag was given: SPOUT_DTYPE, SPOUT_TOP_K."
+    ]
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ({"model": None}, "Name the project's model with --model"),
+        ({"model": "acme/misspelt"}, "neither a folder nor a model that the Hub offers"),
+        ({"model": "not a name"}, "neither a folder nor a model that the Hub offers"),
+        ({"model": "./missing"}, "There is no folder ./missing"),
+        ({"model": "notes.txt"}, "notes.txt is a file"),
+        ({"model": "acme/pickled"}, "only pickled weights"),
+        ({"model": "acme/three-bit"}, "vLLM reads AWQ only at 4 bits"),
+        ({"model": "acme/orphan"}, "base of acme/orphan can't be used; --base-model.*no folder /trainer/base"),
+        ({"revision": "no-such"}, "has no revision no-such"),
+        ({"base_model": "acme/llama"}, "is not an adapter"),
+        ({"loras": {"a": "acme/llama"}}, "has no adapter_config.json"),
+        ({"loras": {"a": "acme/dora"}}, "uses DoRA"),
+        ({"defaults": {"lora": "pirate"}}, "--lora: pirate is neither"),
+        ({"defaults": {"temperature": 9}}, "TEMPERATURE: should be less than or equal to 2"),
+        ({"defaults": {"system_prompt": "Use hf_testsecret."}}, "--system-prompt holds your HF_TOKEN"),
+        ({"template": "chatlm"}, "--template: chatlm is neither one of chatml"),
+        ({"engine_args": {"tokenizer": "./notes.txt"}}, "names ./notes.txt, which the image won't have"),
+    ],
+)
+def test_a_refusal_names_its_cause_and_writes_nothing(folder, server, tmp_path, flags, message):
+    write(tmp_path, {"notes.txt": b""})
+    server.repos |= {
+        "acme/pickled": {"config.json": b"{}", "pytorch_model.bin": b"pickle"},
+        "acme/three-bit": checkpoint_files(quantization_config={"quant_method": "awq", "bits": 3}),
+        "acme/orphan": adapter_files("/trainer/base"),
+        "acme/dora": adapter_files("acme/llama", use_dora=True),
+    }
+    with pytest.raises(SetupError, match=message):
+        create(folder, **flags)
+    assert not folder.exists()
+
+
+def test_a_folder_that_cannot_be_written(tmp_path, monkeypatch):
+    write(tmp_path, {"file": b""})
+    for name, message in (("file", "is a file. Name a folder"), ("file/bot", "Could not write the project")):
+        with pytest.raises(SetupError, match=message):
+            create(tmp_path / name)
+    full = shutil.disk_usage(tmp_path)._replace(free=10)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: full)
+    with pytest.raises(SetupError, match="lacks .* for a copy of the weights"):
+        create(tmp_path / "bot", write(tmp_path / "model", checkpoint_files()))
+    assert not (tmp_path / "bot").exists()
+
+
+def test_local_files_move_with_the_project(folder, tmp_path, monkeypatch):
+    litter = {"optimizer.pt": b"", "trainer_state.json": b"", "checkpoint-1/config.json": b"", ".env": b""}
+    base = write(tmp_path / "trainer/base", checkpoint_files() | litter)
+    tuned, other = (write(tmp_path / f"trainer/{run}/final", adapter_files(base) | litter) for run in "ab")
+    write(tmp_path / "trainer", {"my chat.jinja": b"{{ messages }}"})
+    create(folder, tuned, loras={"pirate": other}, template="trainer/my chat.jinja")
+    assert contents(folder / "weights/base") == checkpoint_files()
+    shutil.rmtree(tmp_path / "trainer")
+    monkeypatch.chdir(image := folder.rename(tmp_path / "src"))
+    settings = Settings(**load(image)["SETTINGS"])
+    prepared = prepare(settings)
+    assert (prepared.folder, prepared.default_adapter.folder) == (image / "weights/base", image / "weights/final")
+    assert prepared.adapters["pirate"].folder == image / "weights/other-final"
+    assert (image / settings.template).read_text() == "{{ messages }}"
+    assert str(tmp_path) not in (image / "predict.py").read_text() + (image / "README.md").read_text()
+
+
+def test_weights_in_the_project_stay_unless_they_link_out_of_it(folder, tmp_path):
+    model = write(folder / "weights/mine", checkpoint_files())
+    assert create(folder, model, cache_dir=folder / "cache") == {"model": "./weights/mine", "cache_dir": "./cache"}
+    weights = folder / "weights/mine/model.safetensors"
+    weights.symlink_to(weights.rename(tmp_path / "blob"))
+    assert create(folder, model, force=True) == {"model": "./weights/other-mine"}
+    assert weights.is_symlink() and not (folder / "weights/other-mine/model.safetensors").is_symlink()
+
+
+def test_force_leaves_no_shard_of_an_earlier_copy(folder, tmp_path):
+    write(folder / "weights/model", {"old.safetensors": b""})
+    model = write(tmp_path / "model", checkpoint_files())
+    with pytest.raises(SetupError, match="already has weights/model"):
+        create(folder, model)
+    create(folder, model, force=True)
+    assert contents(folder / "weights/model") == checkpoint_files()
+
+
+def test_hub_adapters_stay_on_the_hub_and_the_readme_bakes_them_in(folder, server, capsys, monkeypatch):
+    server.repos["acme/tuned"] = server.repos["acme/pirate"] = adapter_files("acme/llama")
+    flags = {"model": "acme/tuned", "loras": {"it's": "acme/pirate@v2"}}
+    assert create(folder, **flags) == flags
+    assert "15.0 GiB" in capsys.readouterr().out and not any("safetensors" in name for name in server.asked)
+    (command,) = re.findall(r"^spout (fetch .*)", (folder / "README.md").read_text(), re.MULTILINE)
+    arguments = build_parser().parse_args(shlex.split(command))
+    server.listed_sizes = {}
+    monkeypatch.chdir(folder)
+    prepare(Settings(model=arguments.model, loras=arguments.loras, cache_dir=arguments.cache_dir))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    assert prepare(Settings(**flags, cache_dir="./models")).adapters.keys() == {"acme/tuned", "it's"}
+
+
+@pytest.mark.parametrize(
+    ("model", "config", "flags", "warning"),
+    [
+        ("acme/gated", {}, {}, "acme/gated is gated, and no token is written"),
+        ("acme/llama", {"architectures": ["NewForCausalLM"], "auto_map": {}}, {}, "doesn't list.*--trust-remote-code"),
+        ("acme/llama", {"architectures": ["MPTForCausalLM"]}, {}, "no longer supports"),
+        ("acme/llama", {"architectures": ["BertModel"]}, {}, "not one that generates text"),
+        ("acme/llama", {}, {"max_model_len": 200_000}, "above the model's own 131,072"),
+        ("acme/llama", {}, {"engine_args": {"gpu_memory_utilization": 0.01}}, "No listed GPU holds it"),
+        ("acme/llama", {}, {"cache_dir": "/elsewhere"}, "--cache-dir is not written"),
+    ],
+)
+def test_a_warning_comes_before_the_build(folder, server, caplog, model, config, flags, warning):
+    server.repos[model] = checkpoint_files(**config)
+    assert create(folder, model, **flags)["model"] == model
+    assert re.search(warning, caplog.text)
+
+
+def test_offline_it_reads_the_cache_or_says_that_it_could_not(folder, monkeypatch, capsys, caplog):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    assert create(folder, SMALL) == {"model": SMALL}
+    assert "0.3 GiB" in capsys.readouterr().out and not caplog.text and not (folder / "weights").exists()
+    create(folder, force=True)
+    assert "acme/llama was not checked, as HF_HUB_OFFLINE is set" in caplog.text
+    assert "images: list[cog.Path]" in (folder / "README.md").read_text()
+
+
+def test_a_plugin_that_the_weights_need_is_required(folder, server):
+    server.repos["acme/llama"] = checkpoint_files(quantization_config={"load_in_4bit": True})
+    create(folder)
+    assert "\nvllm-bnb-plugin" in (folder / "requirements.txt").read_text().partition(project.PINS_HEADING)[0]
+
+
+def test_vllms_registry_is_read_as_vllm_has_it():
+    from vllm.model_executor.models import registry as real
+
+    assert registry()["_TEXT_GENERATION_MODELS"] == real._TEXT_GENERATION_MODELS.keys()
+    for name in ("Qwen2ForCausalLM", "SmolLM3ForCausalLM", "Idefics3ForConditionalGeneration", "GptOssForCausalLM"):
+        assert architecture_problem({"architectures": [name]}) is None
+
+
+def footprint(changes=(), kind="plain", size=LLAMA_8B_BYTES, **settings):
+    config = LLAMA_8B | dict(changes)
+    return Footprint(Checkpoint(ROOT, [], config, kind, {}), config, size, Settings(**settings))
+
+
+@pytest.mark.parametrize(
+    ("config", "settings", "bytes_a_token"),
+    [
+        ({}, {}, 128 * 1024),
+        ({}, {"engine_args": {"kv_cache_dtype": "fp8"}}, 64 * 1024),
+        ({"num_key_value_heads": None}, {}, 512 * 1024),
+        ({"kv_lora_rank": 512, "qk_rope_head_dim": 64}, {}, 32 * 576 * 2),
+        ({"layer_types": ["linear_attention"] * 24 + ["full_attention"] * 8}, {}, 32 * 1024),
+        ({"layer_types": ["sliding_attention", "full_attention"] * 16, "sliding_window": 8}, {}, 64 * 1024),
+    ],
+)
+def test_the_cache_gets_what_the_weights_leave(config, settings, bytes_a_token):
+    fit = footprint(config, **settings).fit("L4 or A10G")
+    tokens = ((22 * 0.92 - 2) * GIB - LLAMA_8B_BYTES) / bytes_a_token
+    assert (fit.gpus, fit.context, fit.cache_tokens) == pytest.approx((1, tokens, tokens), rel=0.001)
+
+
+def test_weights_are_sized_as_they_are_loaded():
+    assert footprint({"torch_dtype": "float32"}, size=2 * LLAMA_8B_BYTES).weight_bytes == LLAMA_8B_BYTES
+    assert footprint(dtype="float32").weight_bytes == 2 * LLAMA_8B_BYTES
+    assert footprint(kind="awq", size=5 * GIB).weight_bytes == 5 * GIB
+    assert footprint(kind="exl2", size=5 * GIB).weight_bytes == pytest.approx(LLAMA_8B_BYTES, rel=0.001)
+    assert footprint(quantization="8bit").weight_bytes == pytest.approx(9.08e9, rel=0.001)
+
+
+def test_several_gpus_only_where_the_heads_split():
+    assert footprint().fit("T4").gpus == 2
+    assert footprint({"num_attention_heads": 9, "num_key_value_heads": 3}).fit("T4") is None
+    assert footprint(dtype="bfloat16").fit("T4") is None
+    assert footprint(max_model_len=131072).fit("L4 or A10G")._replace(cache_tokens=0) == ("L4 or A10G", 2, 131072, 0)
+
+
+def test_a_config_that_leaves_out_its_shape():
+    assert text_config({"model_type": "gpt2", "n_layer": 3})["num_hidden_layers"] == 3
+    assert text_config({"model_type": "llava", "text_config": {"model_type": "llama"}})["hidden_size"] == 4096
+    assert text_config({"model_type": "unheard-of"}) is None
+
+
+def test_an_upgrade_replaces_spout_and_keeps_every_edit(folder, capsys):
+    create(folder, runpod=True)
+    for name in ("predict.py", "cog.yaml", "requirements.txt", "Dockerfile", "README.md"):
+        (folder / name).write_text("# Mine\n" + (folder / name).read_text())
+    current = contents(folder)
+    for name in ("cog.yaml", "requirements.txt", "Dockerfile"):
+        older = re.sub(r"0\.23\.1|0\.1\.0|0\.32\.0", "0.0.9", (folder / name).read_text())
+        (folder / name).write_text(older.replace("13.0", "12.8").replace("13-0", "12-8"))
+    (folder / "vendor" / WHEEL).rename(folder / "vendor" / WHEEL.replace("0.1.0", "0.0.9"))
+    for said in ("Updated vendor/", "already has this Spout"):
+        assert init({}, folder, upgrade=True) == 0
+        assert contents(folder) == current and said in capsys.readouterr().out
+    with pytest.raises(SetupError, match="edit predict.py"):
+        init({"model": "acme/other"}, folder, upgrade=True)
+    with pytest.raises(SetupError, match="is not from `spout init`"):
+        init({}, folder / "vendor", upgrade=True)
+
+
+def test_the_runpod_handler_has_the_predictors_settings(folder, monkeypatch):
+    create(folder, runpod=True, dtype="float16", defaults={"system_prompt": "a\\\nb", "temperature": 0.1, "top_k": 3})
+    monkeypatch.setenv("SPOUT_TOP_K", "4")
+    monkeypatch.setenv("SPOUT_DTYPE", "bfloat16")
+    monkeypatch.setattr(sys, "argv", ["handler.py", "--stream", "--rp_serve_api"])
+    names = load(folder)
+    with patch.object(handler, "work", return_value=0) as work, pytest.raises(SystemExit, match="^0$"):
+        handler.run_worker(names["Predictor"], names["SETTINGS"])
+    defaults = {"system_prompt": "a\\\nb", "temperature": 0.1, "top_k": 4, "repetition_penalty": 1}
+    work.assert_called_once_with(
+        {"model": "acme/llama", "dtype": "bfloat16", "defaults": defaults}, True, ["--rp_serve_api"]
+    )
+    assert os.getcwd() == str(folder)
+
+
+def edited(tmp_path, parameters):
+    (tmp_path / "predict.py").write_text(f"TONES = ['dry', 'warm']\nasync def predict(self, {parameters}): ...")
+    return openapi_schema(tmp_path / "predict.py")["components"]["schemas"]
+
+
+def test_the_schema_takes_an_owners_edits(tmp_path, caplog):
+    schemas = edited(
+        tmp_path,
+        "topic: str, name: str = Input(max_length=9), count: int = 3, tone: str = Input(default='dry', choices=TONES), "
+        r"note: Optional[str] = Input(default='a\nb')",
+    )
+    inputs = schemas["Input"]["properties"]
+    assert schemas["Input"]["required"] == ["topic", "name"] and schemas["tone"]["enum"] == ["dry", "warm"]
+    assert (inputs["name"]["maxLength"], inputs["count"]["default"], inputs["note"]["default"]) == (9, 3, r"a\nb")
+    assert "line 2: Cog decodes no escape" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("parameters", "message"),
+    [
+        ("a: str = Input(default=f'{1}')", "a must use plain types and literals: Cog can't read f'{1}'"),
+        ("a: str = Input('text')", "only its keywords"),
+        ("a: str | int = Input(ge=1)", "no limits or choices on a union"),
+        ("a=1", "it needs a type"),
+        ("a: str = Input(", "is not valid Python"),
+    ],
+)
+def test_an_edit_that_cog_would_drop_is_refused(tmp_path, parameters, message):
+    with pytest.raises(SetupError, match=re.escape(message)):
+        edited(tmp_path, parameters)
