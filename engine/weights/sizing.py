@@ -2,7 +2,7 @@
 
 from bisect import bisect_right
 from contextlib import suppress
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from ..limits import Json
 from ..settings import Settings
@@ -20,10 +20,9 @@ _SHAPE = ("num_hidden_layers", "num_attention_heads", "hidden_size", "max_positi
 _WITH_CACHE = ("full_attention", "attention", "sliding_attention", "chunked_attention")
 
 
-@dataclass(frozen=True)
-class Fit:
+class Fit(NamedTuple):
     gpu: str
-    count: int
+    gpus: int
     context: int
     """The longest request, in tokens."""
     cache_tokens: int

@@ -45,7 +45,7 @@ def advise(deployment: Deployment) -> Advice:
         )
     fits = {gpu: footprint.fit(gpu) for gpu in GPUS}
     advice.rows = [("GPU", "Context", "Tokens in the KV cache")] + [
-        (f"{fit.count} x {gpu}", f"{fit.context:,}", f"{round(fit.cache_tokens, -3):,}") if fit else (gpu, "no fit", "")
+        (f"{fit.gpus} x {gpu}", f"{fit.context:,}", f"{round(fit.cache_tokens, -3):,}") if fit else (gpu, "no fit", "")
         for gpu, fit in fits.items()
     ]
     if not any(fits.values()):
