@@ -23,9 +23,9 @@ def install(package, folder):
 
 
 @cache
-def installed(source, tmp_path_factory):
+def installed(source, base):
     """The `spout` command from a wheel or a git URL, whose source is then gone. All tests share it."""
-    root = tmp_path_factory.mktemp(source)
+    root = base / f"from-{source}"
     copy = root / "source"
     shutil.copytree(ROOT, copy, ignore=shutil.ignore_patterns(".*", "build", "*.egg-info", "models"))
     if source == "wheel":
@@ -42,7 +42,7 @@ def installed(source, tmp_path_factory):
 
 @pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.slow)])
 def test_spout_run_works_when_installed(source, tmp_path, tmp_path_factory):
-    spout = installed(source, tmp_path_factory)
+    spout = installed(source, tmp_path_factory.getbasetemp())
     variables = environment(template="chatml") | {"PYTHONPATH": ""}
     fields = CHAT | {
         "messages": [{"role": "system", "content": "Be brief."}, {"role": "user", "content": CHAT["prompt"]}]

@@ -25,7 +25,7 @@ def chat(system_prompt):
 
 @pytest.fixture(scope="module")
 def spout(tmp_path_factory):
-    return installed("wheel", tmp_path_factory)
+    return installed("wheel", tmp_path_factory.getbasetemp())
 
 
 @pytest.fixture(scope="module")

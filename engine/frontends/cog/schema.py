@@ -125,7 +125,7 @@ def _input(source: _Source, argument: ast.arg, default: ast.expr | None, enums: 
         raise ValueError("it needs a type")
     name, kinds = argument.arg, _alternatives(argument.annotation)
     nullable = {"nullable": True} if None in kinds else {}
-    types = [kind | nullable for kind in kinds if kind]
+    types: list[Json] = [kind | nullable for kind in kinds if kind]
     keywords = _keywords(source, default)
     if not nullable and keywords.get("default") is None:
         keywords.pop("default", None)

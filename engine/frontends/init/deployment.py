@@ -46,7 +46,7 @@ def plan_deployment(flags: Json, folder: Folder) -> Deployment:
     if not (settings.model or settings.engine_args.get("model")):
         raise SetupError("Name the project's model with --model: a Hub id like owner/name, or a folder.")
     given = settings.model_dump(mode="json", exclude_unset=True, exclude_none=True, exclude={"defaults"})
-    values = {"model": settings.model_name} | {name: value for name, value in given.items() if name != "model"}
+    values: Json = {"model": None} | given | {"model": settings.model_name}  # The model comes first.
     warnings = _leave_out(values, flags, folder)
     if variables := [f"SPOUT_{name.upper()}" for name in [*values, *settings.defaults] if _is_variable(name)]:
         warnings.append(f"These variables are set, and count where no flag was given: {', '.join(variables)}.")
