@@ -33,9 +33,9 @@ def text_config(config: Json) -> Json | None:
     """The language model's part of a config, or None if its shape can't be told."""
     text = config.get("text_config") or config.get("llm_config") or config
     if not _has_shape(text) and "model_type" in config:
-        from transformers import AutoConfig  # Slow, but some configs leave out defaults, or use other names.
+        with suppress(Exception):  # transformers may be missing, and each family's class has errors of its own.
+            from transformers import AutoConfig  # Slow, but some configs leave out defaults, or use other names.
 
-        with suppress(Exception):  # Each family's class has its own checks and errors.
             full = AutoConfig.for_model(**config).get_text_config()
             text = full.to_dict() | {name: getattr(full, name, None) for name in _SHAPE}
     return text if _has_shape(text) else None

@@ -17,6 +17,7 @@ import jsonschema
 import numpy as np
 import pytest
 import yaml
+from huggingface_hub import HfApi
 from hypothesis import example, given, seed
 from hypothesis import strategies as st
 from safetensors.numpy import save
@@ -367,6 +368,19 @@ def test_weights_in_the_project_stay_unless_they_link_out_of_it(folder, tmp_path
     assert weights.is_symlink() and not (folder / "weights/other-mine/model.safetensors").is_symlink()
 
 
+def test_a_link_to_weights_is_not_written_through(folder, tmp_path):
+    model = write(tmp_path / "data/model", checkpoint_files() | {"notes.txt": b"Mine"})
+    folder.mkdir()
+    (folder / "weights").symlink_to(tmp_path / "data")
+    with pytest.raises(SetupError, match="weights is a link out of the project"):
+        create(folder, folder / "weights/model", force=True)
+    (folder / "weights").unlink()
+    (folder / "weights").mkdir()
+    (folder / "weights/model").symlink_to(model)
+    assert create(folder, folder / "weights/model") == {"model": "./weights/other-model"}
+    assert (tmp_path / "data/model/notes.txt").read_text() == "Mine"
+
+
 def test_force_leaves_no_shard_of_an_earlier_copy(folder, tmp_path):
     write(folder / "weights/model", {"old.safetensors": b""})
     model = write(tmp_path / "model", checkpoint_files())
@@ -406,6 +420,15 @@ def test_a_warning_comes_before_the_build(folder, server, caplog, model, config,
     server.repos[model] = checkpoint_files(**config)
     assert create(folder, model, **flags)["model"] == model
     assert re.search(warning, caplog.text)
+
+
+def test_a_gated_model_is_read_with_a_token_and_still_gets_its_warning(folder, monkeypatch, capsys, caplog):
+    listing = HfApi().model_info("acme/llama")
+    listing.gated = "manual"
+    monkeypatch.setattr(HfApi, "model_info", lambda *_, **__: listing)
+    create(folder)
+    assert "15.0 GiB" in capsys.readouterr().out and "acme/llama is gated" in caplog.text
+    assert "Keep that image private" in (folder / "README.md").read_text()
 
 
 def test_offline_it_reads_the_cache_or_says_that_it_could_not(folder, monkeypatch, capsys, caplog):
@@ -486,6 +509,10 @@ def test_an_upgrade_replaces_spout_and_keeps_every_edit(folder, capsys):
     for said in ("Updated vendor/", "already has this Spout"):
         assert init({}, folder, upgrade=True) == 0
         assert contents(folder) == current and said in capsys.readouterr().out
+    handler_text = current.pop("handler.py")
+    (folder / "handler.py").unlink()
+    init({}, folder, runpod=True, upgrade=True)
+    assert contents(folder) == current | {"handler.py": handler_text}
     with pytest.raises(SetupError, match="edit predict.py"):
         init({"model": "acme/other"}, folder, upgrade=True)
     with pytest.raises(SetupError, match="is not from `spout init`"):

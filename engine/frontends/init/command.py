@@ -23,10 +23,10 @@ def init(flags: Json, folder: str | Path, runpod: bool = False, force: bool = Fa
         if not upgrade:
             advice = _create(flags, Folder(folder), runpod, force)
             _report(advice, str(folder))
-        elif flags or runpod:
+        elif flags:
             raise SetupError("--upgrade changes only Spout and its pins. To change a setting, edit predict.py.")
         else:
-            changed = upgrade_project(Folder(folder))
+            changed = upgrade_project(Folder(folder), runpod)
             print(f"Updated {', '.join(changed)}." if changed else "The project already has this Spout.")
     except BrokenPipeError:
         raise

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from ...errors import SetupError
 
-# .dockerignore keeps these out of the image, but for Cog's own folder.
+# .dockerignore keeps these out of the image.
 IGNORED = (".git", ".venv", ".env", "__pycache__")
 
 
@@ -41,16 +41,18 @@ class Folder:
         if (own := self.relative(source)) and not any(map(self._breaks, files)):
             return own
         if (real := source.resolve()) not in self._copied:
+            if not self.relative(self.path / under):
+                raise SetupError(f"{self.path / under} is a link out of the project, which the image can't follow.")
             name = re.sub(r"[^\w.-]+", "-", Path(os.path.abspath(source)).name).lstrip(".") or "model"
-            while any(f"{taken}/".startswith(f"./{under}/{name}/") for taken in self._taken):
+            while self._is_taken(f"./{under}/{name}"):
                 name = f"other-{name}"
             self._copied[real] = f"./{under}/{name}"
             self._copies |= {str(Path(under, name, file.relative_to(source))): file for file in files}
         return self._copied[real]
 
-    @property
-    def _taken(self) -> list[str]:
-        return [*self._in_place, *self._copied.values()]
+    def _is_taken(self, place: str) -> bool:
+        others = [*self._in_place, *self._copied.values()]
+        return (self.path / place).is_symlink() or any(f"{other}/".startswith(f"{place}/") for other in others)
 
     def _breaks(self, file: Path) -> bool:
         return file.is_symlink() and (file.readlink().is_absolute() or not self.relative(file))
@@ -90,5 +92,4 @@ class Folder:
     def _stale(self) -> list[Path]:
         """The files of an earlier copy. Its shards would otherwise be loaded along with the new ones."""
         folders = [self.path / name for name in self._copied.values()]
-        own = [folder for folder in folders if folder.is_dir() and not folder.is_symlink()]
-        return [path for folder in own for path in folder.iterdir() if not path.is_dir()]
+        return [path for folder in folders if folder.is_dir() for path in folder.iterdir() if not path.is_dir()]

@@ -4,7 +4,7 @@ import re
 
 from ...errors import SetupError
 from .folder import Folder
-from .project import PINS_HEADING, VENDOR, pinned_requirements, render
+from .project import PINS_HEADING, RUNPOD_FILES, VENDOR, pinned_requirements, render
 from .wheel import make_wheel
 
 # The parts of each file that must suit the pins.
@@ -14,14 +14,16 @@ _VERSIONS = {
 }
 
 
-def upgrade_project(folder: Folder) -> list[str]:
-    """Returns the names of the files that changed."""
+def upgrade_project(folder: Folder, runpod: bool) -> list[str]:
+    """Returns the names of the files that changed. With `runpod`, a project that lacks the worker's files gets them."""
     requirements = folder.path / "requirements.txt"
     own, heading, _ = (requirements.read_bytes() if requirements.is_file() else b"").partition(PINS_HEADING.encode())
     if not heading:
         raise SetupError(f"{folder.path} is not from `spout init`: it has no requirements.txt with: {PINS_HEADING}")
     wheel, content = make_wheel()
     files = {f"{VENDOR}/{wheel}": content, requirements.name: own + pinned_requirements(wheel).encode()}
+    if runpod:
+        files |= {name: render(name).encode() for name in RUNPOD_FILES if not (folder.path / name).exists()}
     for name, patterns in _VERSIONS.items():
         if (folder.path / name).is_file():
             files[name], current = (folder.path / name).read_bytes(), render(name).encode()

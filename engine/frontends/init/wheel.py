@@ -31,14 +31,10 @@ def make_wheel() -> tuple[str, bytes]:
 
 
 def import_path(scratch: Path) -> Path:
-    """The folder from which another Python imports this Spout as `spout`, as a project's predict.py does.
-
-    A checkout has only `engine`, so it gets links in the empty folder `scratch`.
-    """
-    if not _IS_CHECKOUT:
-        return _PACKAGE.parent
-    for name, target in {"spout": _PACKAGE, "templates": TEMPLATES, "requirements": GPU_REQUIREMENTS.parent}.items():
-        (scratch / name).symlink_to(target)
+    """Make an empty folder one for PYTHONPATH. A project's predict.py imports `spout`, which a checkout lacks."""
+    if _IS_CHECKOUT:
+        for name, target in (("spout", _PACKAGE), ("templates", TEMPLATES), ("requirements", GPU_REQUIREMENTS.parent)):
+            (scratch / name).symlink_to(target)
     return scratch
 
 
