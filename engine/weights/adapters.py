@@ -138,7 +138,7 @@ def read_adapter(name: str, folder: Path, max_rank: int = RANK_LIMITS[-1]) -> Ad
     modules = _modules(name, tensors, config)
     try:
         tokens = added_tokens(folder, with_padding=False)  # Trainers often add a pad token, which no prompt holds.
-        return Adapter(name, folder.absolute(), config, modules, tokens, _chat_templates(folder))
+        return Adapter(name, folder.absolute(), config, modules, tokens, read_chat_templates(folder))
     except (ValueError, TypeError, LookupError, AttributeError, RecursionError):
         raise AdapterError(name, "has tokenizer or template files that can't be read. Save them again") from None
 
@@ -220,7 +220,7 @@ def _added_tokens_list(path: Path) -> list[Json]:
     return json.JSONDecoder().raw_decode(text, start.end())[0] if start else []
 
 
-def _chat_templates(folder: Path) -> dict[str, str]:
+def read_chat_templates(folder: Path) -> dict[str, str]:
     files = {path.stem: path for path in folder.glob("additional_chat_templates/*.jinja")}
     if (folder / "chat_template.jinja").exists():
         files["default"] = folder / "chat_template.jinja"

@@ -27,8 +27,8 @@ from .formats import Checkpoint, check_runnable, inspect, weight_files
 
 log = logging.getLogger("spout")
 
-_SMALL_FILES = (".json", ".jinja", ".model", ".tiktoken", "merges.txt", "vocab.txt")
-_UNUSED = ("trainer_state.json", "measurement.json", "_results.json")
+SMALL_FILES = (".json", ".jinja", ".model", ".tiktoken", "merges.txt", "vocab.txt")
+UNUSED_FILES = ("trainer_state.json", "measurement.json", "_results.json")
 # Each place in a batch reserves an adapter's worth of the GPU's memory.
 _MOST_LORAS, _CALLERS_LORAS = 8, 4
 _TOKENIZERS = ("tokenizer.json", "tokenizer.model", "vocab.json")
@@ -124,7 +124,7 @@ def _find(settings: Settings, refresh: bool, download: Callable[[], Path], varia
         return folder
     if name.startswith(("/", ".", "~")):
         raise SetupError(f"There is no folder {name}. {variable} is a folder or a Hub id, like owner/name.")
-    return (not (refresh and _online()) and _cached(settings)) or download()
+    return (not (refresh and _online()) and cached_folder(settings)) or download()
 
 
 def _checkpoint(folder: Path, settings: Settings, device: Device | None) -> Checkpoint:
@@ -138,7 +138,7 @@ def _checkpoint(folder: Path, settings: Settings, device: Device | None) -> Chec
 
 
 def _named_adapter(settings: Settings, name: str, source: str, refresh: bool, max_rank: int) -> Adapter:
-    settings = _settings_for(settings, source)
+    settings = settings_for(settings, source)
     folder = _find(settings, refresh, lambda: _download(settings, adapter_only=True), "An entry of SPOUT_LORAS")
     if not folder.is_dir():
         raise AdapterError(name, f"is a file. Name the folder that holds {CONFIG}")
@@ -147,10 +147,10 @@ def _named_adapter(settings: Settings, name: str, source: str, refresh: bool, ma
 
 def _base_settings(settings: Settings, adapter: Adapter, override: str | None) -> Settings:
     if override:
-        return _settings_for(settings, override)
+        return settings_for(settings, override)
     if not adapter.config.base_model_name_or_path:
         raise AdapterError(adapter.name, "doesn't name its base. Set SPOUT_BASE_MODEL")
-    return _settings_for(settings, adapter.config.base_model_name_or_path, adapter.config.revision)
+    return settings_for(settings, adapter.config.base_model_name_or_path, adapter.config.revision)
 
 
 @contextmanager
@@ -165,7 +165,7 @@ def _as_base_of(adapter: Adapter) -> Iterator[None]:
         ) from None
 
 
-def _settings_for(settings: Settings, source: str, revision: str | None = None) -> Settings:
+def settings_for(settings: Settings, source: str, revision: str | None = None) -> Settings:
     """The same settings, for another folder or Hub id. An id can end in @REVISION."""
     if "@" in source and not source.startswith(("/", ".", "~")) and not Path(source).exists():
         source, _, revision = source.partition("@")
@@ -187,7 +187,7 @@ def _online() -> bool:
     return not is_offline_mode()
 
 
-def _cached(settings: Settings) -> Path | None:
+def cached_folder(settings: Settings) -> Path | None:
     """Weights are downloaded last, and each file appears whole, so a copy that has them all is complete."""
     from huggingface_hub import try_to_load_from_cache
 
@@ -221,9 +221,11 @@ def _download(
 
     try:
         names = [file.rfilename for file in HfApi().model_info(name, revision=revision).siblings or []]
-        endings = (*_SMALL_FILES, ".py") if settings.trust_remote_code else _SMALL_FILES
+        endings = (*SMALL_FILES, ".py") if settings.trust_remote_code else SMALL_FILES
         log.info("Fetching %s into %s.", name, settings.hub_cache)
-        small = [file for file in names if "/" not in file and file.endswith(endings) and not file.endswith(_UNUSED)]
+        small = [
+            file for file in names if "/" not in file and file.endswith(endings) and not file.endswith(UNUSED_FILES)
+        ]
         small += [file for file in names if file.startswith("additional_chat_templates/") and file.endswith(".jinja")]
         if adapter_only or is_adapter(names):
             check_files(names, name)

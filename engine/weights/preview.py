@@ -11,13 +11,13 @@ from .adapters import (
     CONFIG,
     WEIGHTS,
     AdapterConfig,
-    _chat_templates,
     check_files,
     is_adapter,
     read_adapter,
+    read_chat_templates,
     read_config,
 )
-from .fetch import _SMALL_FILES, _UNUSED, _cached, _settings_for, configure_hub
+from .fetch import SMALL_FILES, UNUSED_FILES, cached_folder, configure_hub, settings_for
 from .formats import INDEXES, Checkpoint, check_runnable, inspect, read_json, read_quantization, weight_files
 
 _DESCRIPTIVE = (
@@ -63,7 +63,7 @@ def preview_other(
     settings: Settings, source: str, scratch: Path, revision: str | None = None, as_adapter: bool = False
 ) -> Preview:
     """The same for a base or an adapter, whose Hub id can end in @REVISION."""
-    return preview(_settings_for(settings, source, revision), scratch, as_adapter)
+    return preview(settings_for(settings, source, revision), scratch, as_adapter)
 
 
 def _from_folder(settings: Settings, path: Path, as_adapter: bool) -> Preview:
@@ -84,13 +84,13 @@ def _needed_files(path: Path, found: Preview, with_code: bool) -> list[Path]:
     weights = found.checkpoint.files if found.checkpoint else [path / WEIGHTS]
     if path.is_file():
         return weights
-    endings = (*_SMALL_FILES, ".py") if with_code else _SMALL_FILES
+    endings = (*SMALL_FILES, ".py") if with_code else SMALL_FILES
     small = [
         file
         for file in sorted(path.iterdir())
         if file.is_file()
         and (file.name.endswith(endings) or file.name.startswith(("LICENSE", "NOTICE")))
-        and not file.name.endswith(_UNUSED)
+        and not file.name.endswith(UNUSED_FILES)
         and not file.name.startswith(".")
     ]
     return [*small, *sorted(path.glob("additional_chat_templates/*.jinja")), *weights]
@@ -142,7 +142,7 @@ def _from_hub(settings: Settings, scratch: Path, as_adapter: bool) -> Preview:
     except Exception as error:  # Only the type is shown: the message can hold a signed URL or the token's header.
         found.unread = f"the Hub could not be reached ({type(error).__name__})"
     if found.unread:
-        cached = _cached(settings)
+        cached = cached_folder(settings)
         return replace(_from_folder(settings, cached, as_adapter), restriction=found.restriction) if cached else found
     quantization, legacy = read_quantization(scratch)
     kind = quantization.get("quant_method", "plain")
@@ -158,5 +158,5 @@ def _check_runnable(checkpoint: Checkpoint, settings: Settings) -> None:
 
 def _template(folder: Path) -> str:
     with suppress(ValueError, TypeError, LookupError):  # A start says what is wrong with it.
-        return "\n".join(_chat_templates(folder).values())
+        return "\n".join(read_chat_templates(folder).values())
     return ""

@@ -29,4 +29,5 @@ def test_cogs_defaults_and_its_log(tmp_path):
         assert (line["id"], line["status"], line["finish_reason"]) == (plain["id"], "succeeded", "length")
         assert (line["prompt_tokens"], line["completion_tokens"]) == (plain["metrics"]["prompt_tokens"], 16)
         assert plain["id"] in cog.log and "essay" not in cog.log
-        assert json.loads(cog.predict({"prompt": "Hi", "top_p": 0})["logs"])["status"] == "failed"
+        failed = cog.predict({"prompt": "Hi", "top_p": 0})
+        assert f'"id": "{failed["id"]}", "route": "/predictions", "status": "failed"' in cog.log

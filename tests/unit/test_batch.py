@@ -72,7 +72,7 @@ class Shouter:
 @pytest.fixture
 def engine(monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(batch, "Engine", shouter := Shouter())
+    monkeypatch.setattr(batch, "open_engine", shouter := Shouter())
     return shouter
 
 
@@ -473,7 +473,7 @@ def test_killed_at_any_byte_it_goes_on_to_the_same_output(seed, cuts):
                 engine.finish(*engine.held.pop())
 
     engine.before, engine.hold = shuffle, lambda request: request.prompt != wanted[-1]
-    with tempfile.TemporaryDirectory() as folder, patch.object(batch, "Engine", engine):
+    with tempfile.TemporaryDirectory() as folder, patch.object(batch, "open_engine", engine):
         source, output, journal = (Path(folder, name) for name in ("in", "out", "out.journal"))
         prompts = {n: line if isinstance(line, str) else line.get("prompt") for n, line in enumerate(lines, 1)}
         wanted = list(filter(None, prompts.values()))

@@ -14,7 +14,6 @@ from urllib.parse import urlsplit
 
 from tqdm import tqdm
 
-from ...core import Engine
 from ...errors import EngineError, RequestError
 from ...limits import Json
 from ...settings import Settings
@@ -22,6 +21,7 @@ from .batch_input import Row, read_rows
 from .batch_journal import Journal, writing
 from .batch_lines import Line, LineReader, say
 from .batch_runner import Stopped, StopSignals, Streamer, answer_lines
+from .connect import open_engine
 from .reading import open_input
 
 # The settings that decide the answers. The others may change between runs, as after running out of memory.
@@ -103,7 +103,7 @@ class _Batch:
             needs_model = self._start is None or any(read(row).requests for row in rows())
             lines: Iterator[Line] = map(read, rows())
             if needs_model:
-                engine = stack.enter_context(Engine(self._settings))
+                engine = stack.enter_context(open_engine(self._settings))
                 signals = StopSignals()
                 stack.enter_context(signals.caught())  # Only now, so that vLLM's forked core doesn't inherit them.
                 lines = stack.enter_context(closing(answer_lines(engine, lines, in_order, signals)))

@@ -75,6 +75,7 @@ def build_parser() -> argparse.ArgumentParser:
     sub["init"].add_argument("folder", metavar="DIR", help="The project's folder.")
     sub["init"].add_argument("--runpod", action="store_true", help="Also write a RunPod handler and Dockerfile.")
     sub["init"].add_argument("--force", action="store_true", help="Overwrite files that are already there.")
+    sub["init"].add_argument("--upgrade", action="store_true", help="Move a project to this Spout, and keep its edits.")
     sub["check"].add_argument(
         "--output", default="spout-check.json", metavar="FILE", help="The JSON report (default: spout-check.json)."
     )
@@ -126,7 +127,7 @@ def _dispatch(arguments: argparse.Namespace, for_runpod: list[str]) -> int:
     if arguments.command == "init":
         from ..init import init
 
-        return init(flags, arguments.folder, runpod=arguments.runpod, force=arguments.force)
+        return init(flags, arguments.folder, runpod=arguments.runpod, force=arguments.force, upgrade=arguments.upgrade)
     if arguments.command == "runpod":
         from ..runpod.worker import work
 

@@ -21,9 +21,10 @@ from ...limits import Json
 from ...processes import die_with_parent
 from ...request import ALIASES
 from ...settings import Settings
+from ..init.wheel import import_path
 from ..lifecycle import LAST_WORDS_SECONDS, stop_requested
 from ..listening import bind, url_of
-from .schema import openapi_schema
+from .schema import max_concurrency, openapi_schema
 
 log = logging.getLogger("spout")
 
@@ -34,15 +35,15 @@ def _project() -> Path:
     for folder in (Path.cwd(), Path(__file__).parents[3]):
         if (folder / "predict.py").is_file():
             return folder
-    raise SetupError("There is no predict.py here. Run `spout cog` in a checkout of Spout.")
+    raise SetupError("There is no predict.py here. Write a project with `spout init`, and run this in it.")
 
 
 def serve_cog(flags: Json, host: str, port: int) -> int:
     settings = Settings(**flags)
     if settings.api_key:
         log.warning("Warning: SPOUT_API_KEY protects `spout serve` only. Cog's server takes no key.")
-    with _with_schema(_project()) as folder:
-        return _run_server(folder, settings, flags, host, port)
+    with _with_schema(_project()) as folder, tempfile.TemporaryDirectory(prefix="spout-") as links:
+        return _run_server(folder, settings, flags, host, port, import_path(Path(links)))
 
 
 @contextmanager
@@ -63,7 +64,7 @@ def _with_schema(project: Path) -> Iterator[Path]:
         yield folder
 
 
-def _run_server(folder: Path, settings: Settings, flags: Json, host: str, port: int) -> int:
+def _run_server(folder: Path, settings: Settings, flags: Json, host: str, port: int, package: Path) -> int:
     with bind(host, port, "Cog's server takes no key.") as listener:
         url, (address, port) = url_of(listener), listener.getsockname()[:2]
 
@@ -81,14 +82,16 @@ def _run_server(folder: Path, settings: Settings, flags: Json, host: str, port: 
     if "defaults" in flags:  # They already hold those of the variables, which would otherwise win.
         environment |= {f"SPOUT_{name.upper()}": "" for name in [*DEFAULTABLE, *ALIASES]}
         environment["SPOUT_DEFAULTS"] = json.dumps(settings.defaults)
+    written = None if "max_concurrency" in settings.model_fields_set else max_concurrency(folder / "predict.py")
     environment |= {
+        "PYTHONPATH": os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(package)])),
         "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ.get('PATH', '')}",  # Its worker is `python`.
         "PORT": str(port),
         "COG_PREDICT_TYPE_STUB": "predict.py:Predictor",
-        "COG_MAX_CONCURRENCY": str(settings.max_concurrency),
+        "COG_MAX_CONCURRENCY": str(written or settings.max_concurrency),
     }
     stopping = stop_requested()
-    log.info("Starting Cog's server for %s.", settings.model_name)
+    log.info("Starting Cog's server for %s.", settings.model or "predict.py")
     server = subprocess.Popen(
         [sys.executable, "-m", "cog.server.http", "--host", f"[{address}]" if ":" in address else address],
         cwd=folder,

@@ -35,7 +35,7 @@ def set_up(predictor: Any, weights: object = None, **values: Any) -> Engine:
     predict = inspect.unwrap(type(predictor).predict)
     variables = Settings().model_dump(exclude_unset=True)
     own = Settings(**values)
-    defaults = _edited_defaults(predict) | own.defaults | variables.get("defaults", {})
+    defaults = edited_defaults(predict) | own.defaults | variables.get("defaults", {})
     chosen: Json = {"model": weights} if weights else {}
     engine = Engine(own, **chosen | variables | {"defaults": defaults})
     _use_defaults(predict, engine.settings.defaults)
@@ -69,7 +69,7 @@ def _literals(predict: Callable[..., Any]) -> Json:
     return dict(vars(predict).setdefault("spout_literals", literals))
 
 
-def _edited_defaults(predict: Callable[..., Any]) -> Json:
+def edited_defaults(predict: Callable[..., Any]) -> Json:
     return {
         ALIASES.get(name, name): from_text(name, value) if isinstance(value, str) and name in JSON_FIELDS else value
         for name, value in _literals(predict).items()

@@ -11,7 +11,7 @@ from ...errors import SpoutError
 from ...limits import Json
 from ...request import Request
 from ...settings import Settings
-from ..cog.setup import _edited_defaults
+from ..cog.setup import edited_defaults
 from ..lifecycle import show_progress
 from ..runpod.worker import work
 
@@ -27,7 +27,7 @@ def run_worker(predictor: Any, values: Json) -> None:
     defaults = {"repetition_penalty": Request.model_fields["repetition_penalty"].default}
     try:
         own, variables = Settings(**values), Settings()
-        defaults |= _edited_defaults(inspect.unwrap(predictor.predict)) | own.defaults | variables.defaults
+        defaults |= edited_defaults(inspect.unwrap(predictor.predict)) | own.defaults | variables.defaults
         flags = own.model_dump(exclude_unset=True) | variables.model_dump(exclude_unset=True) | {"defaults": defaults}
         sys.exit(work(flags, arguments.stream, for_sdk))
     except SpoutError as error:
