@@ -103,7 +103,7 @@ class _Batch:
             needs_model = self._start is None or any(read(row).requests for row in rows())
             lines: Iterator[Line] = map(read, rows())
             if needs_model:
-                engine = stack.enter_context(open_engine(self._settings))
+                stack.enter_context(engine := open_engine(self._settings))
                 signals = StopSignals()
                 stack.enter_context(signals.caught())  # Only now, so that vLLM's forked core doesn't inherit them.
                 lines = stack.enter_context(closing(answer_lines(engine, lines, in_order, signals)))
