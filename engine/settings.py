@@ -4,6 +4,7 @@ import importlib.metadata
 import json
 import logging
 import os
+import re
 from difflib import get_close_matches
 from functools import cache
 from pathlib import Path
@@ -71,6 +72,7 @@ class Settings(BaseSettings):
     allowed_hosts: Names = Field([], description="Hosts that callers' URLs may point to.")
     cache_dir: Path | None = Field(None, description="Where weights and compiled kernels are kept.")
     api_key: SecretStr | None = Field(None, description="The key that HTTP callers must send.")
+    cors_origins: Names = Field([], description="Origins whose pages may call `spout serve`.")
     engine_args: Annotated[dict[str, Any], NoDecode] = Field({}, description="vLLM's engine arguments, as JSON.")
     trust_remote_code: bool = Field(False, description="Run the Python code that comes with a checkpoint.")
     allow_pickle: bool = Field(False, description="Load pickled (.bin) weights.")
@@ -105,6 +107,15 @@ class Settings(BaseSettings):
     @classmethod
     def _accept_path(cls, value: Any) -> Any:
         return _from_path(value)
+
+    @field_validator("cors_origins")
+    @classmethod
+    def _check_origins(cls, origins: list[str]) -> list[str]:
+        """A browser sends an origin in lower case, without a last slash or its scheme's own port."""
+        origins = [re.sub(r"^(http://.*):80$|^(https://.*):443$", r"\1\2", one.lower().rstrip("/")) for one in origins]
+        if wrong := [origin for origin in origins if not re.fullmatch(r"\*|[a-z][\w+.-]*://[^/*]+", origin)]:
+            raise ValueError(f"{wrong[0]} should be * or an origin, like https://example.com or http://localhost:3000")
+        return origins
 
     @field_validator("allowed_hosts")
     @classmethod

@@ -5,10 +5,13 @@ from functools import partial
 from typing import Any
 
 import fastapi
-from fastapi.responses import Response
+from fastapi.middleware.cors import CORSMiddleware
+from fastapi.responses import RedirectResponse, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from pydantic import Field, create_model
+from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
+from starlette.types import Scope
 
 from ...core import Engine
 from ...defaults import build_request
@@ -16,16 +19,22 @@ from ...errors import RequestError
 from ...limits import Json, check_size
 from ...request import Request, pop_stream
 from ...stream import ajoin
+from ..anthropic import routes as anthropic
 from ..openai.api import OpenAI
 from ..openai.events import event_stream
 from ..openai.fields import ignored_header
 from ..openai.shapes import CHAT, COMPLETIONS, MODELS, Events
+from ..playground import routes as playground
+from ..replicate import routes as replicate
+from ..responses import routes as responses
 from .access_log import AccessLog
 from .exchange import Admission, Call, Exchange, json_response
 from .gate import Gate, refusal
 
 GENERATE_MAX_NEW_TOKENS = 1024
 INTERVAL = 0.02
+_OUR_HEADERS = ("X-Request-Id", "X-Spout-Ignored", "Retry-After")
+_ANY_CALL: Json = {"allow_methods": ["*"], "allow_headers": ["*"], "allow_private_network": True}
 
 OpenAIRoute = Callable[[str, Json, float], Awaitable[Json | Events]]
 
@@ -59,10 +68,17 @@ def _documented(schema: Json, example: Json) -> Json:
     return {"requestBody": {"required": True, "content": {"application/json": {"schema": schema, "example": example}}}}
 
 
+def _is_browser_at_root(scope: Scope) -> bool:
+    return scope["path"] == "/" and "text/html" in Headers(scope=scope).get("accept", "")
+
+
 def create_app(engine: Engine, openai: OpenAIRoute | None = None) -> fastapi.FastAPI:
     """`openai` answers OpenAI's routes in place of Spout's own translation."""
     app = fastapi.FastAPI(title="Spout", summary="An open LLM as a stream of text.", redoc_url=None)
-    app.add_middleware(Gate, settings=engine.settings)
+    app.state.keyless = [_is_browser_at_root]  # A route adds a test here for the requests that need no API key.
+    app.add_middleware(Gate, settings=engine.settings, keyless=app.state.keyless)
+    if origins := engine.settings.cors_origins:  # Outside the gate, as a preflight has no key.
+        app.add_middleware(CORSMiddleware, allow_origins=origins, expose_headers=_OUR_HEADERS, **_ANY_CALL)
     app.add_middleware(AccessLog, settings=engine.settings)
     schema = _GenerateBody.model_json_schema(ref_template="#/components/schemas/{model}")
     components = schema.pop("$defs")
@@ -70,8 +86,10 @@ def create_app(engine: Engine, openai: OpenAIRoute | None = None) -> fastapi.Fas
     exchange = partial(Exchange, engine, Admission(engine.settings))
 
     @app.exception_handler(HTTPException)
-    async def no_such_route(_: fastapi.Request, error: HTTPException) -> Response:
-        return refusal(error.status_code, f"{error.detail}. /docs lists the routes.", error.headers)
+    async def no_such_route(request: fastapi.Request, error: HTTPException) -> Response:
+        return refusal(
+            error.status_code, f"{error.detail}. /docs lists the routes.", error.headers, request.scope["path"]
+        )
 
     async def generate(call: Call) -> Json | Events:
         request, streamed = await engine.run_in_thread(
@@ -125,10 +143,12 @@ def create_app(engine: Engine, openai: OpenAIRoute | None = None) -> fastapi.Fas
 
     @app.head("/", include_in_schema=False)
     @app.get("/")
-    async def root() -> Json:
-        """The model and its status."""
+    async def root(request: fastapi.Request) -> Response:
+        """The model and its status. A browser is sent to the playground."""
+        if _is_browser_at_root(request.scope):
+            return RedirectResponse("playground", headers={"Vary": "Accept"})
         about = {"model": engine.model.name, "max_model_len": engine.context}
-        return about | status() | {"active_requests": engine.active_requests}
+        return json_response(about | status() | {"active_requests": engine.active_requests})
 
     @app.head("/health", include_in_schema=False)
     @app.get("/health")
@@ -143,5 +163,7 @@ def create_app(engine: Engine, openai: OpenAIRoute | None = None) -> fastapi.Fas
             engine.model.metrics.catch_up()
         return Response(generate_latest(), media_type=CONTENT_TYPE_LATEST)
 
+    for front_end in (responses, anthropic, replicate, playground):
+        front_end.add_routes(app, engine, exchange)
     app.openapi().setdefault("components", {}).setdefault("schemas", {}).update(components)
     return app

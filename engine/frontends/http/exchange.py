@@ -6,6 +6,7 @@ from collections.abc import Awaitable, Callable, Mapping
 from contextlib import aclosing
 from dataclasses import dataclass, field
 from functools import partial
+from typing import Protocol
 
 import fastapi
 from fastapi.responses import Response
@@ -16,7 +17,8 @@ from ...core import Engine
 from ...errors import EngineError, RequestError, SpoutError
 from ...limits import Json, check_body_size, parse_json
 from ...settings import Settings
-from ..openai.shapes import Events, error_body
+from ..openai.shapes import Events
+from .errors import error_shape
 from .gate import refusal
 
 # A caller that sends or reads nothing for this long is dropped.
@@ -40,11 +42,18 @@ class _Full(Exception):
 
 @dataclass
 class Call:
-    """A request's JSON and its size in bytes. A route can add to the response's headers."""
+    """A request's JSON and its size in bytes. A route can set the response's status, and add to its headers."""
 
     body: Json
     size: int
     headers: dict[str, str] = field(default_factory=dict)
+    status: int = 200
+
+
+class MakeExchange(Protocol):
+    """Gives a route its response. `bad_request` is the status for a `RequestError`."""
+
+    def __call__(self, produce: Callable[[Call], Awaitable[Json | Events]], bad_request: int) -> Response: ...
 
 
 class Exchange(Response):
@@ -71,10 +80,10 @@ class Exchange(Response):
         except ClientDisconnect:
             return
         except RequestError as error:
-            await json_response(error_body(error), 413)(scope, receive, send)
+            await json_response(error_shape(scope["path"])(error, 413), 413)(scope, receive, send)
             return
         except _Full:
-            full = refusal(429, "The queue is full. Try again shortly.", {"Retry-After": "1"})
+            full = refusal(429, "The queue is full. Try again shortly.", {"Retry-After": "1"}, scope["path"])
             await full(scope, receive, send)
             return
         self._admission.places -= places
@@ -111,13 +120,11 @@ class Exchange(Response):
         try:
             if scope["method"] == "POST":
                 call.body = await self._parse(data)
-            result, status = await self._produce(call), 200
+            result, status = await self._produce(call), call.status
         except SpoutError as error:
             statuses = {RequestError: self._bad_request, EngineError: 503}
-            result, status = (
-                error_body(error),
-                next((statuses[kind] for kind in statuses if isinstance(error, kind)), 500),
-            )
+            status = next((statuses[kind] for kind in statuses if isinstance(error, kind)), 500)
+            result = error_shape(scope["path"])(error, status)
         if isinstance(result, dict):
             await json_response(result, status, call.headers)(scope, receive, send)
             return

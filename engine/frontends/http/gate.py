@@ -1,7 +1,10 @@
-"""The API key, which an HTTP request needs before its route."""
+"""Who may call: the API key, and the origin of a page."""
 
 import secrets
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from ipaddress import ip_address
+from urllib.parse import urlsplit
 
 from starlette.datastructures import Headers
 from starlette.responses import JSONResponse
@@ -9,25 +12,54 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from ...errors import SpoutError
 from ...settings import Settings
-from ..openai.shapes import error_body
+from .errors import error_shape
 
 
 class Gate:
-    def __init__(self, app: ASGIApp, settings: Settings) -> None:
+    def __init__(self, app: ASGIApp, settings: Settings, keyless: Sequence[Callable[[Scope], bool]] = ()) -> None:
+        """A request needs no key if it is for /health, or if one of `keyless` says so."""
         self._app = app
         self._key = settings.api_key.get_secret_value().encode() if settings.api_key else None
+        self._origins = settings.cors_origins
+        self._keyless = keyless
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] == "http" and self._key and scope["path"] != "/health" and not self._has_key(scope):
+        refused = self._check(scope) if scope["type"] == "http" else None
+        await (refused or self._app)(scope, receive, send)
+
+    def _check(self, scope: Scope) -> JSONResponse | None:
+        path, headers = scope["path"], Headers(scope=scope)
+        if self._key:
+            if path == "/health" or self._has_key(headers) or any(admits(scope) for admits in self._keyless):
+                return None
             message = "Send the API key as 'Authorization: Bearer KEY'."
-            await refusal(401, message, {"WWW-Authenticate": "Bearer"})(scope, receive, send)
-        else:
-            await self._app(scope, receive, send)
+            return refusal(401, message, {"WWW-Authenticate": "Bearer"}, path)
+        # A browser sends a form or plain text to any origin without asking first.
+        if scope["method"] not in ("GET", "HEAD") and self._is_foreign(headers):
+            message = "A page may call this server only if SPOUT_CORS_ORIGINS lists its origin, or with SPOUT_API_KEY."
+            return refusal(403, message, None, path)
+        return None
 
-    def _has_key(self, scope: Scope) -> bool:
-        scheme, _, key = Headers(scope=scope).get("authorization", "").partition(" ")
-        return scheme.lower() == "bearer" and secrets.compare_digest(key.strip().encode("latin-1"), self._key or b"")
+    def _has_key(self, headers: Headers) -> bool:
+        scheme, _, key = headers.get("authorization", "").partition(" ")
+        keys = [headers.get("x-api-key", ""), key if scheme.lower() in ("bearer", "token") else ""]
+        return any(secrets.compare_digest(key.strip().encode("latin-1"), self._key or b"") for key in keys)
+
+    def _is_foreign(self, headers: Headers) -> bool:
+        """Desktop apps and extensions have schemes of their own, which no web page can claim."""
+        origin = headers.get("origin", "")
+        if not origin.startswith(("http:", "https:", "null")) or {origin, "*"}.intersection(self._origins):
+            return False
+        return origin.partition("://")[2] != headers.get("host") or not _is_address(origin)
 
 
-def refusal(status: int, message: str, headers: Mapping[str, str] | None) -> JSONResponse:
-    return JSONResponse(error_body(SpoutError(message), status), status, headers)
+def _is_address(origin: str) -> bool:
+    """Whoever owns a name can point it at this machine, and then has the same origin as the server."""
+    with suppress(ValueError):
+        host = urlsplit(origin).hostname or ""
+        return host == "localhost" or bool(ip_address(host))
+    return False
+
+
+def refusal(status: int, message: str, headers: Mapping[str, str] | None, path: str = "") -> JSONResponse:
+    return JSONResponse(error_shape(path)(SpoutError(message), status), status, headers)

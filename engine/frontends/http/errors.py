@@ -1,0 +1,15 @@
+"""Each API's clients read errors in that API's own shape."""
+
+from collections.abc import Callable
+
+from ...errors import SpoutError
+from ...limits import Json
+from ..anthropic import errors as anthropic
+from ..openai import shapes as openai
+from ..replicate import errors as replicate
+
+
+def error_shape(path: str) -> Callable[[SpoutError, int], Json]:
+    if path.startswith("/v1/messages"):
+        return anthropic.error_body
+    return replicate.error_body if path.startswith("/replicate") else openai.error_body
