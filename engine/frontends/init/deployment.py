@@ -20,6 +20,7 @@ from .wheel import TEMPLATES
 
 _LEFT_OUT = {
     "api_key": "it is a secret, and only `spout serve` takes a key",
+    "cors_origins": "it is for `spout serve`",
     "url": "it is for `spout run` and `spout chat`",
     "cache_dir": "it is outside the project. Name a folder inside it, or set SPOUT_CACHE_DIR where the model runs",
 }
