@@ -114,4 +114,5 @@ async def _metadata(form: FormData) -> Json:
     if len(text) > _MAX_METADATA_BYTES or not isinstance(metadata := parse_json(text, "metadata"), dict):
         raise RequestError("metadata", f"should be a JSON object of up to {_MAX_METADATA_BYTES // 1024} KiB")
     check_size({"metadata": metadata})
+    store.encode(metadata, "metadata")
     return metadata

@@ -1,9 +1,13 @@
 """Keeps predictions or files in memory, within bounds on their count, bytes and age."""
 
 import asyncio
+import json
 from collections.abc import Callable
 from datetime import UTC, datetime, timedelta
 from typing import Generic, NamedTuple, TypeVar
+
+from ...errors import RequestError
+from ...limits import Json
 
 T = TypeVar("T")
 
@@ -13,6 +17,14 @@ MAX_SECONDS = 3600
 # Python keeps a small value in far more bytes than JSON does.
 _BYTES_PER_VALUE = 64
 _MOST_VALUES = 2**20
+
+
+def encode(value: Json, field: str) -> str:
+    """Python reads NaN as JSON. Kept and sent back, it would make a whole list unreadable to other clients."""
+    try:
+        return json.dumps(value, allow_nan=False)
+    except ValueError:
+        raise RequestError(field, "has NaN or an infinite number, which JSON doesn't allow") from None
 
 
 def weigh(text: str) -> int:

@@ -14,7 +14,7 @@ from ...errors import RequestError
 from ...limits import Json, check_size
 from ...request import field_error
 from ..openai.fields import ignored_header
-from .store import weigh
+from .store import encode, weigh
 
 log = logging.getLogger("spout")
 
@@ -69,11 +69,8 @@ def read_submission(body: Json, schema: Json) -> Submission:
     headers = ignored_header(ignored)
     for names in headers.values():
         _warn_once(names)
-    try:
-        # Otherwise every poll and webhook would carry the files again.
-        echo = _LONG_DATA_URL.sub(r'"\1..."', json.dumps(given, allow_nan=False))
-    except ValueError:
-        raise RequestError("input", "has NaN or an infinite number, which JSON doesn't allow") from None
+    # Otherwise every poll and webhook would carry the files again.
+    echo = _LONG_DATA_URL.sub(r'"\1..."', encode(given, "input"))
     # Cog sorts keys. Their order shapes the prompt, which should be the one that the pushed model will get.
     inputs = json.loads(json.dumps(known, sort_keys=True))
     return Submission(envelope, inputs, json.loads(echo), weigh(echo), headers)

@@ -51,9 +51,9 @@ class Webhooks:
 
     def targets(self, envelope: Envelope) -> list[Target]:
         """Raises `RequestError` for a URL that may not be called."""
-        wanted: dict[str, Collection[Event]] = {
-            "webhook": envelope.webhook_events_filter or ("output", "completed"),
-            "webhook_completed": ("completed",),
+        wanted: dict[str, list[Event]] = {
+            "webhook": envelope.webhook_events_filter or ["output", "completed"],
+            "webhook_completed": ["completed"],
         }
         targets = []
         for name, events in wanted.items():
