@@ -1,8 +1,18 @@
-"""Errors in the shape that its clients read."""
+"""Errors in the shape that Anthropic's clients read."""
 
-from ...errors import SpoutError
+import re
+
+from ...errors import ContextLengthError, SpoutError
 from ...limits import Json
+
+_TYPES = {401: "authentication_error", 403: "permission_error", 404: "not_found_error", 429: "rate_limit_error"}
 
 
 def error_body(error: SpoutError, status: int = 500) -> Json:
-    return {"type": "error", "error": {"type": "api_error", "message": str(error)}}
+    kind = _TYPES.get(status, "invalid_request_error" if status < 500 else "api_error")
+    message = str(error)
+    if isinstance(error, ContextLengthError):  # Clients know an overflow by these words, and read the two numbers.
+        count = re.search(r"\d+ tokens", error.problem)
+        numbers = f": {count[0]} > {error.context - 1} maximum" if count else ""
+        message = f"prompt is too long{numbers}. {message}"
+    return {"type": "error", "error": {"type": kind, "message": message}}

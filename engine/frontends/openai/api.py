@@ -57,7 +57,8 @@ class OpenAI:
         if route == DETOKENIZE:
             return await engine.run_in_thread(partial(self._detokenize, body), size)
         if route not in (CHAT, COMPLETIONS, TOKENIZE):
-            raise RequestError("route", f"should be {CHAT}, {COMPLETIONS}, {MODELS}, {TOKENIZE} or {DETOKENIZE}")
+            routes = f"{CHAT}, {COMPLETIONS}, /v1/responses, /v1/messages, {MODELS}, {TOKENIZE} or {DETOKENIZE}"
+            raise RequestError("route", f"should be {routes}")
         if route == TOKENIZE and body.get("prompt") == "":  # No `Request` has an empty prompt.
             return self._tokenized(engine.model.prompter.encode("", body.get("add_special_tokens") is not False), True)
         chat = route == CHAT or (route == TOKENIZE and bool(body.get("messages")))

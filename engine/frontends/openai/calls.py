@@ -11,11 +11,11 @@ from ...errors import RequestError
 from ...limits import MAX_CHOICES, MAX_LOGPROBS, Json, check_size
 from ...request import RAW_TEMPLATE, Integer, Request, field_error
 from ...settings import ANY_NAME
-from .fields import CALL_FIELDS, sort_fields
+from .fields import CALL_FIELDS, NO_TOKEN_LIMIT, sort_fields
 
 # OpenAI's, where they differ from ours.
 _DEFAULTS = {"temperature": 1, "top_p": 1, "top_k": 0}
-_CHAT_DEFAULTS = _DEFAULTS | {"max_new_tokens": 2**31}
+_CHAT_DEFAULTS = _DEFAULTS | {"max_new_tokens": NO_TOKEN_LIMIT}
 _COMPLETION_DEFAULTS = _DEFAULTS | {"max_new_tokens": 16, "prompt_template": RAW_TEMPLATE}
 
 

@@ -11,6 +11,7 @@ from .dialects import in_our_forms
 
 log = logging.getLogger("spout")
 
+NO_TOKEN_LIMIT = 2**31  # The context is then the only limit.
 # These shape the call or its response, and are no part of a `Request`.
 CALL_FIELDS = {
     "model",
@@ -99,7 +100,7 @@ def sort_fields(body: Json) -> tuple[Json, list[str]]:
     served |= {name: value for name, value in translated.items() if name not in given and value is not None}
     # To llama.cpp and its clients, -1 means no limit.
     limits = [name for name in served if ALIASES.get(name, name) == "max_new_tokens"]
-    served |= {name: 2**31 for name in limits if served[name] == -1}
+    served |= {name: NO_TOKEN_LIMIT for name in limits if served[name] == -1}
     if served.get("max_thinking_tokens") == -1:
         del served["max_thinking_tokens"]
     _log_once(ignored)

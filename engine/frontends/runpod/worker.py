@@ -18,9 +18,11 @@ from ...core import Engine
 from ...errors import EngineError, SetupError, SpoutError
 from ...limits import Json
 from ...outputs import as_text
+from ..anthropic.api import Messages
 from ..lifecycle import LAST_WORDS_SECONDS, STOP_SIGNALS
 from ..openai.api import OpenAI
 from ..request_log import RequestLog
+from ..responses.api import Responses
 from .inputs import simple_request, worker_vllm_call, worker_vllm_settings
 
 log = logging.getLogger("spout")
@@ -70,6 +72,8 @@ def simple_handler(engine: Engine) -> Callable[[Json], Awaitable[str | Json]]:
 
 
 def streaming_handler(engine: Engine, openai: OpenAI) -> Callable[[Json], AsyncGenerator[str | Json, None]]:
+    apis = {route: api for api in (Responses(engine), Messages(engine)) for route in (api.route, api.count_route)}
+
     async def handle(job: Json) -> AsyncGenerator[str | Json, None]:
         events: list[str] = []
 
@@ -78,7 +82,8 @@ def streaming_handler(engine: Engine, openai: OpenAI) -> Callable[[Json], AsyncG
                 return await answer()
 
         async def answer() -> Json | None:
-            result = await openai.answer(*worker_vllm_call(job.get("input"), engine.settings.defaults), INTERVAL)
+            route, body = worker_vllm_call(job.get("input"), engine.settings.defaults)
+            result = await (apis.get(route) or openai).answer(route, body, INTERVAL)
             if isinstance(result, dict):
                 _check_result(len(json.dumps(result)))
                 return result
@@ -86,8 +91,9 @@ def streaming_handler(engine: Engine, openai: OpenAI) -> Callable[[Json], AsyncG
             async with aclosing(result):
                 async for event in result:
                     _check_result(size := size + len(json.dumps(event)))  # The result repeats the whole stream.
-                    if event.startswith('data: {"error"'):
-                        raise SpoutError(json.loads(event.removeprefix("data: "))["error"]["message"])
+                    if event.startswith(('data: {"error"', "event: error\n")):
+                        data = event.partition("data: ")[2].partition("\n")[0]
+                        raise SpoutError(json.loads(data)["error"]["message"])
                     events.append(event)
             return None
 
