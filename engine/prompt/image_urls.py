@@ -1,37 +1,22 @@
 """Downloading an image, from the hosts that the deployment lists and no others."""
 
 import asyncio
-import re
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+from ..hosts import REDIRECTS, is_allowed
 from ..limits import MAX_IMAGE_SECONDS, MAX_REDIRECTS, check_image_bytes
 
 if TYPE_CHECKING:
     from aiohttp import ClientResponse
     from yarl import URL
 
-_HOST = re.compile(r"[\w.:-]+", re.ASCII)
-_REDIRECTS = (301, 302, 303, 307, 308)
 # A compressed reply could grow without bound, and some hosts refuse a client that doesn't name itself.
 _HEADERS = {"Accept": "image/*", "Accept-Encoding": "identity", "User-Agent": "spout"}
 
 
 class ImageError(Exception):
     """What is wrong with one image, as words that follow "image 1"."""
-
-
-def is_allowed(url: "URL", allowed_hosts: Sequence[str]) -> bool:
-    """An entry is `host` or `*.domain`, with `:port` where that isn't the scheme's own."""
-    if url.scheme not in ("http", "https") or not url.raw_host or not _HOST.fullmatch(url.raw_host):
-        return False
-    hosts = {f"[{host}]" if ":" in host else host for host in (url.raw_host.lower(), url.host or url.raw_host)}
-    names = {f"{host}:{url.port}" for host in hosts} | (hosts if url.is_default_port() else set())
-    return any(
-        name.endswith(entry[1:]) if entry.startswith("*.") else name == entry
-        for entry in map(str.lower, allowed_hosts)
-        for name in names
-    )
 
 
 async def download(address: str, allowed_hosts: Sequence[str], used: int, deadline: float) -> bytes:
@@ -54,7 +39,7 @@ async def download(address: str, allowed_hosts: Sequence[str], used: int, deadli
                     where = f"redirects to {place}" if redirects else f"is at {place}"
                     raise ImageError(f"{where}, which SPOUT_ALLOWED_HOSTS doesn't list. Send a data URL instead")
                 async with session.get(url, allow_redirects=False) as response:
-                    if response.status not in _REDIRECTS or "Location" not in response.headers:
+                    if response.status not in REDIRECTS or "Location" not in response.headers:
                         return await _read(response, used)
                     url = url.join(_parse(response.headers["Location"]))
         raise ImageError(f"redirects more than {MAX_REDIRECTS} times")

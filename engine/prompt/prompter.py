@@ -263,7 +263,7 @@ def _without_urls(message: Message) -> Message:
 def check_fit(ids: list[int], context: int, field: str, hint: str = "") -> None:
     if len(ids) >= context:
         problem = f"comes to {len(ids)} tokens, which leaves no room in the context of {context}{hint}"
-        raise ContextLengthError(field, problem, context)
+        raise ContextLengthError(field, problem, context, len(ids))
     if not ids:
         raise RequestError(field, "comes to no tokens")
 

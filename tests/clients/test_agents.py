@@ -8,13 +8,11 @@ import pytest
 from tests.support.apis import END, KEY, TEXT, THOUGHT, deployed, written_call
 from tests.support.models import SMALL
 
-from .test_clients import python  # noqa: F401
-
 pytestmark = pytest.mark.clients
 
 
 @pytest.mark.parametrize("mode", ["whole", "streamed"])
-def test_the_agents_sdk_finishes_a_tool_loop(python, mode):  # noqa: F811
+def test_the_agents_sdk_finishes_a_tool_loop(python, mode):
     with deployed() as app:
         app.script(THOUGHT + written_call("Oslo") + END, THOUGHT + TEXT + END)
         script = Path(__file__).with_name("agent.py")

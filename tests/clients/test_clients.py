@@ -1,39 +1,19 @@
 """Clients that are too heavy for the usual suite. They get an environment of their own, and no network."""
 
 import json
-import os
-import shutil
-import sys
 from pathlib import Path
 
 import pytest
 
 from tests.support import models
-from tests.support.models import ROOT
-from tests.support.processes import UV, Server, run
-from tests.support.runners import no_network
+from tests.support.processes import Server
 
 pytestmark = [pytest.mark.clients, pytest.mark.small_model]
-QUIET = {"LITELLM_LOCAL_MODEL_COST_MAP": "True", "LANGSMITH_TRACING": "false", "HF_HUB_OFFLINE": "1"}
 QUESTIONS = [
     ("The capital of France is", ["Paris", "a large fish", "Köln"]),
     ("Two plus two makes", ["four", "twenty-seven apples", "🦩"]),
     ("Water freezes when it gets", ["cold", "very, very hot", "to the station"]),
 ]
-
-
-@pytest.fixture(scope="module")
-def python(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("clients")
-    run(*UV, "venv", "--python", sys.executable, folder)
-    run(*UV, "pip", "install", "--python", folder / "bin/python", "-r", ROOT / "requirements/clients.txt")
-
-    def run_offline(*arguments, **variables):
-        with no_network() as offline:
-            return run(folder / "bin/python", *arguments, env=os.environ | QUIET | offline | variables)
-
-    yield run_offline
-    shutil.rmtree(folder)
 
 
 @pytest.fixture(scope="module")

@@ -42,7 +42,7 @@ def serve():
 def every_route(app):
     """Each method and path, with an x for each parameter."""
     listed = {(method.upper(), path) for path, methods in app.openapi()["paths"].items() for method in methods}
-    table = {(method, route.path) for route in app.routes for method in getattr(route, "methods", None) or ["GET"]}
+    table = {(method, route.path) for route in app.routes for method in getattr(route, "methods", ())}
     return sorted((method, re.sub(r"\{.*?}", "x", path)) for method, path in listed | table)
 
 
@@ -98,6 +98,12 @@ def test_without_a_key_another_origin_starts_nothing(serve, origin):
 )
 def test_without_a_key_the_servers_own_page_may_call(serve, host, origin, status):
     assert serve()("POST", "/generate/", {"Origin": origin}, host).status_code == status
+
+
+def test_a_page_whose_name_points_here_can_not_list_predictions(serve):
+    send, browser = serve(), {"User-Agent": "Mozilla/5.0"}
+    callers = [(browser, "other.example:8000"), (browser, "localhost:8000"), ({}, "spout:8000")]
+    assert [send("GET", "/replicate/v1/predictions", *caller).status_code for caller in callers] == [403, 200, 200]
 
 
 @pytest.mark.parametrize("key", [None, "key"])

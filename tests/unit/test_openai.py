@@ -3,6 +3,7 @@
 import asyncio
 from types import SimpleNamespace
 
+from engine import Settings
 from engine.frontends.runpod.worker import streaming_handler
 from engine.prompt.prompter import Prompter
 from tests.support.models import mistral_tokenizer
@@ -22,7 +23,9 @@ def test_a_result_that_runpod_would_refuse_fails_by_name():
         return events()
 
     async def run():
-        handle = streaming_handler(SimpleNamespace(submit=asyncio.create_task), SimpleNamespace(answer=answer))
+        handle = streaming_handler(
+            SimpleNamespace(submit=asyncio.create_task, settings=Settings()), SimpleNamespace(answer=answer)
+        )
         return [part async for part in handle({"input": {"prompt": "Hi", "stream": True}})]
 
     *parts, last = asyncio.run(run())

@@ -1,7 +1,5 @@
 """Errors in the shape that Anthropic's clients read."""
 
-import re
-
 from ...errors import ContextLengthError, SpoutError
 from ...limits import Json
 
@@ -12,7 +10,5 @@ def error_body(error: SpoutError, status: int = 500) -> Json:
     kind = _TYPES.get(status, "invalid_request_error" if status < 500 else "api_error")
     message = str(error)
     if isinstance(error, ContextLengthError):  # Clients know an overflow by these words, and read the two numbers.
-        count = re.search(r"\d+ tokens", error.problem)
-        numbers = f": {count[0]} > {error.context - 1} maximum" if count else ""
-        message = f"prompt is too long{numbers}. {message}"
+        message = f"prompt is too long: {error.tokens} tokens > {error.context - 1} maximum. {message}"
     return {"type": "error", "error": {"type": kind, "message": message}}

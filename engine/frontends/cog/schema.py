@@ -163,7 +163,7 @@ def _content(schema: Json) -> Json:
     return {"content": {"application/json": {"schema": schema}}}
 
 
-def _components(inputs: Json) -> Json:
+def component_schemas(inputs: Json) -> Json:
     times = {
         f"{event}_at": {"type": "string", "format": "date-time", "title": f"{event.title()} At"}
         for event in ("created", "started", "completed")
@@ -240,5 +240,5 @@ def openapi_schema(path: Path) -> Json:
             "/predictions": {"post": predict | {"x-cog-streaming": True}},
             "/predictions/{prediction_id}/cancel": {"post": cancel},
         },
-        "components": {"schemas": _components(inputs) | enums},
+        "components": {"schemas": component_schemas(inputs) | enums},
     }

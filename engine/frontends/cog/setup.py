@@ -13,10 +13,11 @@ from ...core import Engine
 from ...defaults import DEFAULTABLE, JSON_FIELDS, from_text
 from ...errors import EngineError
 from ...limits import Json
-from ...request import ALIASES, Request
+from ...request import ALIASES
 from ...settings import Settings
 from .. import request_log
 from ..lifecycle import show_progress
+from ..replicate.translation import input_default
 from .cancel import keep_early_cancels
 from .files import guard_image_urls
 
@@ -49,12 +50,6 @@ def check_health(engine: Engine) -> bool:
     return True
 
 
-def built_in_default(name: str) -> Any:
-    """As an input has it: Cog takes no list as a default."""
-    default = Request.model_fields[name].default if name in Request.model_fields else None
-    return None if isinstance(default, list) else default
-
-
 def _show_request_log() -> None:
     """Cog's server repeats each prediction's log in its own, but not at the quiet level that `spout cog` gives it."""
     if coglet.server.active and coglet.__version__.startswith("0.23.") and os.environ.get("COG_LOG_LEVEL") == "error":
@@ -73,7 +68,7 @@ def edited_defaults(predict: Callable[..., Any]) -> Json:
     return {
         ALIASES.get(name, name): from_text(name, value) if isinstance(value, str) and name in JSON_FIELDS else value
         for name, value in _literals(predict).items()
-        if name in (*DEFAULTABLE, *ALIASES) and value not in (None, built_in_default(name))
+        if name in (*DEFAULTABLE, *ALIASES) and value not in (None, input_default(name, {}))
     }
 
 

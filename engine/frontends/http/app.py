@@ -21,6 +21,7 @@ from ...request import Request, pop_stream
 from ...stream import ajoin
 from ..anthropic import routes as anthropic
 from ..openai.api import OpenAI
+from ..openai.chat_routes import INTERVAL
 from ..openai.events import event_stream
 from ..openai.fields import ignored_header
 from ..openai.shapes import CHAT, COMPLETIONS, MODELS, Events
@@ -32,7 +33,6 @@ from .exchange import Admission, Call, Exchange, json_response
 from .gate import Gate, refusal
 
 GENERATE_MAX_NEW_TOKENS = 1024
-INTERVAL = 0.02
 _OUR_HEADERS = ("X-Request-Id", "X-Spout-Ignored", "Retry-After")
 _ANY_CALL: Json = {"allow_methods": ["*"], "allow_headers": ["*"], "allow_private_network": True}
 

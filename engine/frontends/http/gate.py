@@ -32,10 +32,14 @@ class Gate:
         if self._key:
             if path == "/health" or self._has_key(headers) or any(admits(scope) for admits in self._keyless):
                 return None
-            message = "Send the API key as 'Authorization: Bearer KEY'."
+            message = "Send the API key as 'Authorization: Bearer KEY', or as 'x-api-key: KEY'."
             return refusal(401, message, {"WWW-Authenticate": "Bearer"}, path)
         # A browser sends a form or plain text to any origin without asking first.
-        if scope["method"] not in ("GET", "HEAD") and self._is_foreign(headers):
+        origin = headers.get("origin", "") if scope["method"] not in ("GET", "HEAD") else ""
+        if not origin and path.startswith("/replicate") and headers.get("user-agent", "").startswith("Mozilla/"):
+            # These routes show earlier prompts, and a page names no origin when it reads from its own.
+            origin = headers.get("origin") or f"{scope['scheme']}://{headers.get('host')}"
+        if self._is_foreign(origin, headers.get("host")):
             message = "A page may call this server only if SPOUT_CORS_ORIGINS lists its origin, or with SPOUT_API_KEY."
             return refusal(403, message, None, path)
         return None
@@ -45,12 +49,11 @@ class Gate:
         keys = [headers.get("x-api-key", ""), key if scheme.lower() in ("bearer", "token") else ""]
         return any(secrets.compare_digest(key.strip().encode("latin-1"), self._key or b"") for key in keys)
 
-    def _is_foreign(self, headers: Headers) -> bool:
+    def _is_foreign(self, origin: str, host: str | None) -> bool:
         """Desktop apps and extensions have schemes of their own, which no web page can claim."""
-        origin = headers.get("origin", "")
         if not origin.startswith(("http:", "https:", "null")) or {origin, "*"}.intersection(self._origins):
             return False
-        return origin.partition("://")[2] != headers.get("host") or not _is_address(origin)
+        return origin.partition("://")[2] != host or not _is_address(origin)
 
 
 def _is_address(origin: str) -> bool:

@@ -1,6 +1,7 @@
 """`spout serve`: runs the HTTP app until a signal, or until the engine fails."""
 
 import logging
+import time
 from concurrent.futures import wait
 
 from ...core import Engine
@@ -31,12 +32,18 @@ def serve(settings: Settings, host: str, port: int) -> int:
         stopping.wait()
         if engine.failure.done():
             wait([serving], LAST_WORDS_SECONDS)
-        server.should_exit = True
+        server.should_exit, deadline = True, time.monotonic() + settings.shutdown_grace
         if not wait([serving], LAST_WORDS_SECONDS if engine.failure.done() else settings.shutdown_grace).done:
             engine.halt("The server is shutting down.")
             wait([serving], LAST_WORDS_SECONDS)
         else:
             serving.result()
+            # A prediction of Replicate's API runs on without a connection, and its webhook comes after it.
+            if engine.active_requests:
+                while engine.active_requests and time.monotonic() < deadline:
+                    time.sleep(0.05)
+                engine.halt("The server is shutting down.")
+                time.sleep(LAST_WORDS_SECONDS)
         if engine.failure.done():
             raise EngineError(engine.failure.result())
     return 0

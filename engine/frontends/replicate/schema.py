@@ -5,7 +5,7 @@ from typing import Any
 
 from ...limits import Json
 from ...request import ALIASES, Request
-from ..cog.schema import _components
+from ..cog.schema import component_schemas
 from .translation import input_default
 
 # These inputs can also be one string.
@@ -26,7 +26,7 @@ def openapi_schema(defaults: Mapping[str, Any]) -> Json:
         about = {"default": input_default(name, defaults), "title": name.replace("_", " ").title(), "x-order": order}
         inputs[name] = (types[0] if len(types) == 1 else {"anyOf": types} | nullable) | keywords | about
     info = {"title": "Cog", "version": "dev"}
-    return {"openapi": "3.0.2", "info": info, "paths": {}, "components": {"schemas": _components(inputs)}}
+    return {"openapi": "3.0.2", "info": info, "paths": {}, "components": {"schemas": component_schemas(inputs)}}
 
 
 def _inputs() -> Iterator[tuple[str, list[Json], Json]]:

@@ -15,8 +15,8 @@ import aiohttp
 from yarl import URL
 
 from ...errors import RequestError
+from ...hosts import REDIRECTS, is_allowed
 from ...limits import MAX_REDIRECTS
-from ...prompt.image_urls import is_allowed
 from .prediction import Prediction
 from .submission import Envelope, Event
 
@@ -27,7 +27,6 @@ OUTPUT_SECONDS = 0.5
 TIMEOUT_SECONDS = 10
 # The pauses between the attempts at a `completed` event. A later event makes up for any other that is lost.
 RETRY_SECONDS: Sequence[float] = (1, 4, 16)
-_REDIRECTS = (301, 302, 303, 307, 308)
 
 
 class Target(NamedTuple):
@@ -108,7 +107,7 @@ class Webhooks:
                         status, location = response.status, response.headers.get("Location")
                     if status < 300:
                         return
-                    if status not in _REDIRECTS or not location:
+                    if status not in REDIRECTS or not location:
                         raise _Undelivered(f"was answered with {status}", may_pass=status >= 400)
                     url = self._checked(location, "redirects to", url)
         except TimeoutError:

@@ -1,0 +1,24 @@
+"""Which of callers' URLs a deployment may call."""
+
+import re
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from yarl import URL
+
+REDIRECTS = (301, 302, 303, 307, 308)
+_HOST = re.compile(r"[\w.:-]+", re.ASCII)
+
+
+def is_allowed(url: "URL", allowed_hosts: Sequence[str]) -> bool:
+    """An entry is `host` or `*.domain`, with `:port` where that isn't the scheme's own."""
+    if url.scheme not in ("http", "https") or not url.raw_host or not _HOST.fullmatch(url.raw_host):
+        return False
+    hosts = {f"[{host}]" if ":" in host else host for host in (url.raw_host.lower(), url.host or url.raw_host)}
+    names = {f"{host}:{url.port}" for host in hosts} | (hosts if url.is_default_port() else set())
+    return any(
+        name.endswith(entry[1:]) if entry.startswith("*.") else name == entry
+        for entry in map(str.lower, allowed_hosts)
+        for name in names
+    )
