@@ -1,0 +1,29 @@
+// A button that copies text.
+
+import { button, element } from "./dom.js";
+
+export function copyButton(getText, className) {
+  const node = button("Copy", copy, className);
+  async function copy() {
+    const text = getText();
+    try {
+      await navigator.clipboard.writeText(text);
+      node.textContent = "Copied";
+    } catch {
+      node.textContent = copyBySelecting(text, node) ? "Copied" : "Couldn't copy";
+    }
+    setTimeout(() => (node.textContent = "Copy"), 1500);
+  }
+  return node;
+}
+
+/** Browsers give no clipboard API to a page that comes over plain HTTP from another machine. */
+function copyBySelecting(text, near) {
+  const area = element("textarea", { value: text, className: "unseen" });
+  near.after(area);
+  area.select();
+  const copied = document.execCommand("copy");
+  area.remove();
+  near.focus();
+  return copied;
+}
