@@ -35,6 +35,8 @@ export class Chat {
       this.composer.focus();
     };
     for (const turn of this.#turns) if (turn.status === "running") turn.status = "stopped";
+    // Leaving the page cuts the stream, which would otherwise be stored as a lost connection.
+    addEventListener("beforeunload", () => this.runner.stop());
     addEventListener("pagehide", () => this.runner.busy && this.#save());
   }
 
@@ -107,12 +109,12 @@ export class Chat {
   #reply(turn, at) {
     const isLast = at === this.#turns.length - 1;
     const retry = isLast && button("Retry", () => this.#answer(this.#turns.slice(0, at)));
-    const actions = [retry, this.#editButton(turn), copyButton(() => turn.text)];
+    const actions = [retry, this.#editButton(turn), copyButton(() => turn.text, "quiet needs-text")];
     return new AnswerView(turn, () => this.#request(turn), { actions });
   }
 
   #editButton(turn) {
-    return button("Edit", () => this.#edit(turn), "quiet edit");
+    return button("Edit", () => this.#edit(turn), "quiet edit needs-text");
   }
 
   /** An edited question is asked again, in place of all that followed it. An edited answer is only saved. */

@@ -41,8 +41,9 @@ export async function watchHealth() {
   try {
     const { error } = await (await fetch("health", { signal: AbortSignal.timeout(HEALTHY_MS) })).json();
     problem = error && `The server is unhealthy. ${error}`;
-  } catch {
-    problem = "The server can't be reached. The page keeps trying, and your text is safe.";
+  } catch (error) {
+    const what = error.name === "TimeoutError" ? "is slow to answer" : "can't be reached";
+    problem = `The server ${what}. The page keeps trying, and your text is safe.`;
   }
   say($("#banner"), problem);
   document.body.classList.toggle("down", Boolean(problem));

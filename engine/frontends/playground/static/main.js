@@ -27,11 +27,17 @@ async function loadModel() {
 setUpTheme();
 const model = await loadModel();
 const context = element("span", { className: "context" }, `${model.context.toLocaleString("en")} tokens`);
-$("#model").append(element("span", { className: "name", title: model.name }, model.name), context);
+const slash = model.name.lastIndexOf("/") + 1;
+const owner = element("span", { className: "owner" }, model.name.slice(0, slash));
+$("#model").append(element("span", { className: "name", title: model.name }, owner, model.name.slice(slash)), context);
 setUpCopyDialog(model);
 
 const settings = new Settings(model);
-const views = { chat: new Chat(model, settings), completion: new Completion(model, settings), mix: new Mix(model, settings) };
+const views = {
+  chat: new Chat(model, settings),
+  completion: new Completion(model, settings),
+  mix: new Mix(model, settings),
+};
 const names = Object.keys(views);
 await views.chat.restore();
 

@@ -50,12 +50,14 @@ with urllib.request.urlopen(request) as events:
 print()`;
 }
 
+const namesFile = (value) => typeof value === "string" && value.startsWith("@");
 const flagText = (value) => (typeof value === "string" ? value : JSON.stringify(value));
 
 /** With -i, Cog strips quotes around a value, reads 32-bit integers, and gives a union its first type. */
 function fitsFlag(value) {
   if (typeof value === "number") return Math.abs(value) < 2 ** 31;
   if (typeof value === "object" && !Array.isArray(value)) return false;
+  if (Array.isArray(value) && value.some(namesFile)) return false;
   const text = flagText(value);
   // A terminal would act on a pasted control character.
   return text.length < MAX_ARGUMENT_LENGTH && !/^".*"$|^"$|[\0-\t\v-\x1f]/s.test(text);
@@ -65,7 +67,7 @@ export function cog(request, { maxNewTokens }) {
   // predict.py has another default for this than /generate/.
   const inputs = { ...request, max_new_tokens: request.max_new_tokens ?? maxNewTokens };
   const values = Object.values(inputs);
-  if (values.some((value) => typeof value === "string" && value.startsWith("@"))) {
+  if (values.some(namesFile)) {
     const why = "# cog predict reads text that begins with @ as a file, even in --json. Start cog serve, and then run:";
     return `${why}\n${post("http://localhost:8393/predictions", { input: inputs })}`;
   }
