@@ -472,6 +472,7 @@ def test_a_phone_in_the_dark(open_page: Open, script: Script) -> None:
         user.page.get_by_role("tab", name=view).press("ArrowRight")
     expect(user.page.locator("#settings")).to_be_hidden()
     user.press("Settings")
+    user.press("Reset")  # Nothing of the chat covers the panel.
     user.set(top_p=0)
     user.page.keyboard.press("Escape")
     user.press("Retry")
