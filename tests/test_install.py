@@ -51,6 +51,14 @@ def test_spout_run_works_when_installed(source, tmp_path, tmp_path_factory):
     assert_greedy(run(spout, "run", CHAT["prompt"], *flags, cwd=tmp_path, env=variables), fields)
 
 
+def test_the_wheel_has_every_file_of_the_package(tmp_path_factory):
+    def files(folder):
+        return {path.relative_to(folder) for path in folder.rglob("*") if "__pycache__" not in path.parts}
+
+    (package,) = installed("wheel", tmp_path_factory.getbasetemp()).parents[1].glob("lib/*/site-packages/spout")
+    assert not files(ROOT / "engine") - files(package)
+
+
 def test_the_launcher_spares_a_venv_that_it_did_not_make(tmp_path):
     shutil.copy(ROOT / "spout", tmp_path)
     (tmp_path / ".venv").mkdir()

@@ -31,7 +31,7 @@ def test_a_working_engine_passes(engine, name):
 @pytest.mark.parametrize(
     ("name", "target", "broken", "complaint"),
     [
-        ("streaming", "engine.Stream.write", lambda stream, text: write(stream, text * 2), "should come"),
+        ("streaming", "engine.Stream.write", lambda stream, text, _: write(stream, text * 2), "should come"),
         ("streaming", "engine.Stream._announce", lambda stream: None, "one chunk"),
         ("stop_strings", "engine.model.Detokenizer", without_stops, "not ' Monday, Tue'"),
         ("healing", "engine.model.remove_last_token", lambda task, *_: (task, None), "after 'http:'"),
