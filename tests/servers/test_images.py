@@ -1,12 +1,16 @@
 """SmolVLM, against transformers."""
 
+import base64
+import io
 import json
 import threading
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+import anthropic
 import openai
 import pytest
+import replicate
 
 from engine import Engine, Request, RequestError
 from engine.errors import ContextLengthError
@@ -107,7 +111,7 @@ class TestInPython:
             engine.generate(Request(**ASK, images=[__file__]))
 
 
-def test_openais_client_and_listed_hosts():
+def test_each_client_and_listed_hosts():
     fetch(VISION)
     with (
         photo_host() as listed,
@@ -135,6 +139,20 @@ def test_openais_client_and_listed_hosts():
         assert server.http.post("/tokenize", json={"messages": messages(data_url(RED))}).json()["tokens"] == prompt
         answer = server.http.post("/generate/", json=ASK | {"images": [data_url(RED)]}).json()
         assert answer["response"].strip() == text.strip()
+
+        parts = [{"type": "input_image", "image_url": data_url(RED)}, {"type": "input_text", "text": QUESTION}]
+        turns = [{"role": "user", "content": parts}]
+        response = client.responses.create(model=VISION, input=turns, temperature=0, max_output_tokens=8)
+        source = {"type": "base64", "media_type": "image/png", "data": base64.b64encode(RED).decode()}
+        turns = [{"role": "user", "content": [{"type": "image", "source": source}, {"type": "text", "text": QUESTION}]}]
+        message = anthropic.Anthropic(base_url=server.url, api_key="none").messages.create(
+            model=VISION, messages=turns, max_tokens=8, extra_body={"temperature": 0}
+        )
+        uploading = replicate.Client("none", base_url=f"{server.url}/replicate")
+        output = uploading.run("any/name", input=ASK | {"images": [io.BytesIO(RED)]})
+        assert {one.strip() for one in (response.output_text, message.content[0].text, "".join(output))} == {
+            text.strip()
+        }
 
 
 @pytest.mark.parametrize("runner", RUNNERS)

@@ -2,12 +2,15 @@
 
 import json
 import re
+import sys
+from urllib.parse import urlsplit
 
 import pytest
 
 from tests.support import models
 from tests.support.models import CHAT, CONTINUE, HEAL, MIX, MULTI_TURN, WEATHER
 from tests.support.processes import Server
+from tests.support.webhooks import webhooks
 
 ORDERED = {"type": "object", "properties": {"why": {"const": 1}, "answer": {"const": 2}}, "required": ["answer", "why"]}
 GOOD = {
@@ -82,3 +85,15 @@ def test_cogs_server_gives_the_same():
         for name in names:
             assert found[name].pop("logprobs", []) == pytest.approx(expected[name].pop("logprobs", []), abs=1e-3), name
             assert found[name]["status"] == status and found[name] == expected[name], name
+
+
+def test_a_prediction_that_nobody_waits_for_outlives_sigterm():
+    scripted = [sys.executable, "-m", "benchmarks.scripted"]
+    with webhooks() as (url, received):
+        with Server("serve", "--port", "0", command=scripted, allowed_hosts=urlsplit(url).netloc) as server:
+            slowly = {"prompt": "10", "max_tokens": 20}  # Ten tokens a second.
+            body = {"input": slowly, "webhook": url, "webhook_events_filter": ["completed"]}
+            assert server.http.post("/replicate/v1/predictions", json=body).status_code == 201
+            server.process.terminate()
+            assert server.process.wait(30) == 0
+        assert [(one["status"], one["metrics"]["completion_tokens"]) for one in received] == [("succeeded", 20)]

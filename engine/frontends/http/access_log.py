@@ -6,8 +6,8 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from ...settings import Settings
 from ..request_log import RequestLog
 
-# Probes and scrapers ask every few seconds.
-_QUIET = ("/health", "/metrics")
+# Probes and scrapers ask every few seconds, and the page has many files.
+_QUIET = ("/health", "/metrics", "/playground/")
 _CALLER_LEFT = 499  # As in nginx.
 
 
@@ -37,5 +37,5 @@ class AccessLog:
             status = 500
             raise
         finally:
-            if status != 200 or scope["path"] not in _QUIET:
+            if status >= 400 or not scope["path"].startswith(_QUIET):
                 entry.write(status)
