@@ -7,7 +7,8 @@ import pytest
 
 from engine import Settings, SetupError
 from engine.weights.fetch import prepare
-from tests.support.hub import UNNEEDED, hub
+from tests.support.adapters import write_adapter
+from tests.support.hub import UNNEEDED, files_of, hub
 from tests.support.processes import environment, spout, together, wait_for
 
 
@@ -55,3 +56,12 @@ def test_full_disk(tmp_path, monkeypatch):
     monkeypatch.setattr("huggingface_hub.HfApi.model_info", fail)
     with pytest.raises(SetupError, match="is full. Free some, or set SPOUT_CACHE_DIR"):
         prepare(Settings(model="test/model", cache_dir=tmp_path))
+
+
+def test_fetch_bakes_an_adapter_with_its_base_and_prints_the_adapter(tmp_path):
+    with hub() as server:
+        server.repos["test/pirate"] = files_of(write_adapter(tmp_path / "pirate", base_name="test/model"))
+        done = spout("fetch", variables=server.variables, model="test/pirate", cache_dir=tmp_path)
+    offline = {"HF_HUB_OFFLINE": "1"}
+    assert "models--test--pirate" in done.stdout and any(tmp_path.glob("models--test--model/*/*/model.safetensors"))
+    assert spout("fetch", variables=offline, model=done.stdout.strip(), cache_dir=tmp_path).stdout == done.stdout

@@ -144,7 +144,8 @@ def _dispatch(arguments: argparse.Namespace, for_runpod: list[str]) -> int:
     if arguments.command == "fetch":
         from ...weights.fetch import prepare
 
-        print(prepare(settings, refresh=True).folder)
+        prepared = prepare(settings, refresh=True)
+        print((prepared.default_adapter or prepared).folder)  # What is printed can be given as the model.
         return 0
     if arguments.command == "check":
         from .check import check
