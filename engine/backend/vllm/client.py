@@ -22,6 +22,7 @@ from ...weights.adapters import Adapter, AdapterError
 from ..protocol import Constraint, DecodeParams, Grammar, Logprobs, PlacedImages, PromptImage, Step
 from . import images as vision
 from .grammar import GrammarCompiler
+from .logprobs import read_logprobs
 from .logs import EngineLog
 from .metrics import AnswerMetrics
 from .sampling.options import extra_args
@@ -97,7 +98,10 @@ class VllmBackend:
                     raise EngineError(f"vLLM ended the request with an {output.finish_reason}.")
                 if output.token_ids:
                     began = True
-                    yield Step(output.token_ids, _positions(output.logprobs) if output.logprobs else ())
+                    yield Step(
+                        output.token_ids,
+                        read_logprobs(output.logprobs, request.logprobs or 0) if output.logprobs else (),
+                    )
         if not began and request.mixes:
             field = "mix_system_prompt" if request.mix_prompt is None else "mix_prompt"
             raise RequestError(field, "makes a second prompt that doesn't fit in the KV cache beside the first")
@@ -110,7 +114,7 @@ class VllmBackend:
         (result,) = [result async for result in self._generate(params, sampling)]
         if not result.outputs[0].token_ids:
             raise EngineError(f"vLLM ended the request with an {result.outputs[0].finish_reason}.")
-        return await asyncio.to_thread(_positions, result.prompt_logprobs)
+        return await asyncio.to_thread(read_logprobs, result.prompt_logprobs, count)
 
     async def warm_up(self, adapters: Sequence[Adapter] = ()) -> None:
         for adapter in adapters:
@@ -239,18 +243,3 @@ class VllmBackend:
 def _lora_request(adapter: Adapter) -> LoRARequest:
     # The prefix cache tells adapters apart by name, and one that is downloaded again may have changed.
     return LoRARequest(f"{adapter.name}#{adapter.id}", adapter.id, str(adapter.folder))
-
-
-def _positions(flat: Any) -> list[Logprobs]:
-    """vLLM's `FlatLogprobs` has, for each position, the token itself and then the likeliest ones."""
-    ids, values = flat.token_ids, flat.logprobs
-    return [
-        Logprobs(
-            ids[start],
-            values[start],
-            flat.ranks[start],
-            list(zip(ids[start + 1 : end], values[start + 1 : end], strict=True)),
-        )
-        for start, end in zip(flat.start_indices, flat.end_indices, strict=True)
-        if end > start  # A prompt's first position is empty.
-    ]
