@@ -15,6 +15,8 @@ from .compare import Runs, back_and_forth, measure, measure_paired
 from .dummy import write_random_model
 from .fast import write_fast_model
 from .peers import BUILT_IN, Peer, built_in_peer, outside_peer, with_own_caches
+from .traffic import run as traffic
+from .traffic.workload import RATE, SESSIONS
 
 
 def main() -> None:
@@ -36,6 +38,10 @@ def main() -> None:
     turns = parser.add_mutually_exclusive_group()
     turns.add_argument("--once", nargs="*", default=[], metavar="NAME", help="slow peers, for the first round only")
     turns.add_argument("--paired", action="store_true", help="keep all peers up, and alternate wave by wave")
+    turns.add_argument("--traffic", action="store_true", help="keep all peers up, and play seeded real traffic to each")
+    parser.add_argument("--sessions", type=int, default=SESSIONS, help="sessions in a round of --traffic")
+    parser.add_argument("--rate", type=float, default=RATE, help="sessions that arrive a second, with --traffic")
+    parser.add_argument("--seed", type=int, default=0, help="the seed of the first round of --traffic")
     parser.add_argument("--cold", action="store_true", help="begin with empty compiler caches, one for each peer")
     parser.add_argument("--waves", type=int, default=1, help="waves of requests a round, at 8 and 32 streams")
     parser.add_argument("--tokens", type=int, default=64, help="output tokens a request")
@@ -67,19 +73,24 @@ def main() -> None:
         if options.samplers:
             asyncio.run(samplers.main(settings, options.tokens, options.streams, options.rounds))
             return
+        name = "Random weights in Mistral-7B-AWQ's shape" if options.dummy else settings.model_name
         peers = _peers(settings, options)
         if options.cold:
             peers = [with_own_caches(peer, Path(scratch, "caches", peer.name)) for peer in peers]
+        if options.traffic:
+            plan = traffic.Plan(name, options.rounds, options.sessions, options.rate, options.seed)
+            asyncio.run(traffic.main(peers, plan, options.out))
+            return
         if options.paired:
             runs = asyncio.run(measure_paired(peers, options.tokens, options.rounds, options.waves))
         else:
             runs = _one_at_a_time(peers, options)
-    name = "Random weights in Mistral-7B-AWQ's shape" if options.dummy else settings.model_name
     print(report.write(runs, name, options.out))
 
 
 def _peers(settings: Settings, options: argparse.Namespace) -> list[Peer]:
-    if options.paired and installed_device() == "gpu":  # Each would take nearly all of the GPU's memory.
+    all_up = options.paired or options.traffic
+    if all_up and installed_device() == "gpu":  # Each would take nearly all of the GPU's memory.
         share = {"gpu_memory_utilization": round(0.85 / (len(options.peers) + bool(options.awq) or 1), 2)}
         settings = Settings(**settings.model_dump() | {"engine_args": share | settings.engine_args})
     peers = [built_in_peer(name, settings) for name in options.peers]

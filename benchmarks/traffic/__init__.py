@@ -1,0 +1,1 @@
+"""Real traffic: seeded sessions of four kinds that arrive over time, played to each peer in turn."""
