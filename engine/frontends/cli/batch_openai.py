@@ -6,7 +6,7 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from ...errors import RequestError, SpoutError
-from ...limits import MAX_CHOICES, Json, check_size
+from ...limits import Json, check_size
 from ...outputs import Chunk
 from ...request import Request
 from ...settings import ANY_NAME, Settings
@@ -58,8 +58,6 @@ class OpenAIForm:
             notify(f"Lines that ask for the model {model[:64]!r} are answered by the one that this command runs.")
         if call.options.echo and not self._chat and any(request.prompt_token_ids for request in call.requests):
             raise RequestError("echo", "needs a prompt of text in a batch, not token ids")
-        if not 0 < call.options.n * len(call.requests) <= MAX_CHOICES:
-            raise RequestError("n", f"times the number of prompts should be from 1 to {MAX_CHOICES}")
         return [_choice(request, index) for request in call.requests for index in range(call.options.n)]
 
     def answered(self, answers: list[Chunk], model: str) -> Json:

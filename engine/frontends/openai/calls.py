@@ -48,6 +48,11 @@ class CompletionCall:
     echo_only: bool = False
     """The caller wants the prompt scored, and no answer."""
 
+    def __post_init__(self) -> None:
+        # The engine checks this too, but a `Reply` makes room for every choice before the engine is asked.
+        if not 0 < self.options.n * len(self.requests) <= MAX_CHOICES:
+            raise RequestError("n", f"times the number of prompts should be from 1 to {MAX_CHOICES}")
+
 
 def read_call(
     body: Json,
