@@ -162,7 +162,10 @@ def read_config(name: str, folder: Path, max_rank: int = RANK_LIMITS[-1]) -> Ada
         config = AdapterConfig.model_validate(options)
     except ValidationError as error:
         first = error.errors()[0]
-        raise AdapterError(name, f"has a bad {first['loc'][0]} in its {CONFIG}: {first['msg']}") from None
+        key = first["loc"][0] if first["loc"] else "key"
+        raise AdapterError(name, f"has a bad {key} in its {CONFIG}: {first['msg']}") from None
+    except (OverflowError, RecursionError):  # pydantic reports only the re.error of a pattern.
+        raise AdapterError(name, f"has a rank_pattern or alpha_pattern in its {CONFIG} that is too large") from None
     if max(config.ranks) > max_rank:
         raise AdapterError(name, f"has rank {max(config.ranks)}, and the limit (max_lora_rank) is {max_rank}")
     return config

@@ -5,6 +5,8 @@ import re
 from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
+from types import UnionType
+from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
@@ -23,8 +25,19 @@ def read_json(path: Path) -> Json:
     """A checkpoint's JSON file, or nothing if it has none of that name."""
     try:
         return dict(json.loads(path.read_bytes())) if path.exists() else {}
-    except (ValueError, TypeError) as error:
+    except (ValueError, TypeError, RecursionError) as error:
         raise SetupError(f"{path} is not a JSON object: {error}") from None
+
+
+def _expect(value: Any, kind: type | UnionType, path: Path, key: str) -> Any:
+    """A value from one of a checkpoint's files, if it is of the kind that is read there."""
+    if not isinstance(value, kind):
+        raise SetupError(f"{path} has a bad {key}: {value!a:.60}. Correct it, or download the checkpoint again.")
+    return value
+
+
+def _language_config(config: Json) -> Json:
+    return text if isinstance(text := config.get("text_config"), dict) else config
 
 
 def require_plugin(kind: str, source: str) -> None:
@@ -53,7 +66,9 @@ def weight_files(names: Collection[str], index_folder: Path, source: str, allow_
     if not safe and not allow_pickle:
         raise SetupError(f"{source} has only pickled weights, which can run code. To trust them: SPOUT_ALLOW_PICKLE=1")
     found = safe or pickled
-    shards = set(read_json(index_folder / INDEXES[".safetensors" if safe else ".bin"]).get("weight_map", {}).values())
+    index = index_folder / INDEXES[".safetensors" if safe else ".bin"]
+    weight_map = _expect(read_json(index).get("weight_map", {}), dict, index, "weight_map")
+    shards = {_expect(name, str, index, "weight_map") for name in weight_map.values()}
     # Quantisers often leave behind the index of the original, which lists none of the files that are there.
     if not shards.isdisjoint(found):
         return sorted(shards)
@@ -80,16 +95,20 @@ class Checkpoint:
     @property
     def end_tokens(self) -> set[int]:
         tokens: set[int] = set()
-        for config in (self.config, read_json(self.folder / "generation_config.json")):
+        generation = self.folder / "generation_config.json"
+        for path, config in ((self.folder / "config.json", self.config), (generation, read_json(generation))):
             found = config.get("eos_token_id")
-            tokens.update(found if isinstance(found, list) else [] if found is None else [found])
+            listed = found if isinstance(found, list) else [found]
+            tokens.update(_expect(token, int, path, "eos_token_id") for token in listed if token is not None)
         return tokens
 
     def splits_into(self, parts: int) -> bool:
         """Whether tensor parallelism can cut this model's heads and quantisation groups evenly."""
-        config = self.config.get("text_config", self.config)
+        config = _language_config(self.config)
         heads = config.get("num_attention_heads", 1)
         kv_heads = config.get("num_key_value_heads") or heads
+        if not (isinstance(heads, int) and isinstance(kv_heads, int)):  # Some families give a list, by layer.
+            return parts == 1
         group = max(1, self.quantization.get("group_size") or 1)
         widths = [config[name] for name in ("hidden_size", "intermediate_size") if isinstance(config.get(name), int)]
         even = heads % parts == 0 and (kv_heads % parts == 0 or parts % kv_heads == 0)
@@ -126,16 +145,31 @@ def _tensors(path: Path) -> list[str]:
 
 def read_quantization(folder: Path) -> tuple[Json, bool]:
     """A checkpoint's quantisation settings, and whether they came from an older, separate file."""
-    if current := read_json(folder / "config.json").get("quantization_config"):
+    path = folder / "config.json"
+    if current := _expect(read_json(path).get("quantization_config") or {}, dict, path, "quantization_config"):
         saved_by_bnb = current.get("load_in_8bit") or current.get("load_in_4bit")
-        return {"quant_method": "bitsandbytes" if saved_by_bnb else "gptq"} | current, False
-    for name in _LEGACY_CONFIGS:
-        if old := read_json(folder / name):
+        return _checked({"quant_method": "bitsandbytes" if saved_by_bnb else "gptq"} | current, path), False
+    for path in (folder / name for name in _LEGACY_CONFIGS):
+        if old := read_json(path):
             if "w_bit" in old or "zero_point" in old:
                 sizes = {"bits": old.get("w_bit"), "group_size": old.get("q_group_size")}
-                return {"quant_method": "awq", "zero_point": True} | sizes | old, True
-            return {"quant_method": "gptq", "desc_act": False, "sym": True, "group_size": -1} | old, True
+                return _checked({"quant_method": "awq", "zero_point": True} | sizes | old, path), True
+            return _checked(
+                {"quant_method": "gptq", "desc_act": False, "sym": True, "group_size": -1} | old, path
+            ), True
     return {}, False
+
+
+def _checked(quantization: Json, path: Path) -> Json:
+    """Only what Spout itself reads is checked. Each method's other settings are vLLM's to judge."""
+    _expect(quantization.get("group_size"), int | None, path, "group_size")
+    if _expect(quantization["quant_method"], str, path, "quant_method") in ("gptq", "compressed-tensors"):
+        for rule in _expect(quantization.get("dynamic") or {}, dict, path, "dynamic").values():
+            _expect(rule or {}, dict, path, "rule in dynamic")
+        for scheme in _expect(quantization.get("config_groups", {}), dict, path, "config_groups").values():
+            weights = _expect(scheme, dict, path, "scheme in config_groups").get("weights")
+            _expect(weights or {}, dict, path, "weights in config_groups")
+    return quantization
 
 
 def act_order_schemes(quantization: Json) -> list[Json]:
@@ -171,7 +205,7 @@ def check_runnable(folder: Path, settings: Settings, device: Device | None) -> N
 
 
 def _act_order_problem(quantization: Json, config: Json) -> str | None:
-    if any(config.get("text_config", config).get(name) for name in _EXPERT_COUNTS):
+    if any(_language_config(config).get(name) for name in _EXPERT_COUNTS):
         return "a mixture of experts can't have act-order, as vLLM's kernels give all experts their inputs in one order"
     for scheme in act_order_schemes(quantization):
         weights = scheme["weights"]
