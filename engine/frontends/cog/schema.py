@@ -62,7 +62,9 @@ class _Source:
                         *(self.path, node.lineno, text),
                     )
                 return text
-            case ast.Constant(None | int() | float()) | ast.UnaryOp(ast.USub() | ast.UAdd(), ast.Constant()):
+            case ast.Constant(None | int() | float()):
+                return node.value
+            case ast.UnaryOp(ast.USub() | ast.UAdd(), ast.Constant(int() | float())):
                 return ast.literal_eval(node)
             case ast.List(items) | ast.Tuple(items):
                 return [self.literal(item) for item in items]
@@ -96,8 +98,8 @@ def _alternatives(annotation: ast.expr) -> list[Json | None]:
             return [*_alternatives(item), None]
         case ast.Constant(None):
             return [None]
-        case ast.Subscript(ast.Name("list"), item):
-            return [{"type": "array", "items": _alternatives(item)[0]}]
+        case ast.Subscript(ast.Name("list"), item) if items := next(filter(None, _alternatives(item)), None):
+            return [{"type": "array", "items": items}]
         case ast.Name("Path") | ast.Attribute(ast.Name("cog"), "Path"):
             return [{"type": "string", "format": "uri"}]
         case ast.Name(name) if name in _TYPES:
@@ -126,6 +128,8 @@ def _input(source: _Source, argument: ast.arg, default: ast.expr | None, enums: 
     name, kinds = argument.arg, _alternatives(argument.annotation)
     nullable = {"nullable": True} if None in kinds else {}
     types: list[Json] = [kind | nullable for kind in kinds if kind]
+    if not types:
+        raise ValueError("it needs a type beside None")
     keywords = _keywords(source, default)
     if not nullable and keywords.get("default") is None:
         keywords.pop("default", None)
