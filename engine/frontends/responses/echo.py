@@ -1,5 +1,8 @@
 """The part of a response that repeats the call's settings, as they were served."""
 
+import json
+from typing import Any
+
 from ...limits import Json
 from ...request import Request
 from ..openai.chat_api import Accepted
@@ -19,10 +22,10 @@ def echoed_settings(call: Accepted) -> Json:
         "top_p": request.top_p,
         "top_logprobs": request.logprobs or 0,
         "max_output_tokens": None if request.max_new_tokens == NO_TOKEN_LIMIT else request.max_new_tokens,
-        "tools": [{"type": "function"} | tool.function.model_dump() for tool in request.tools or ()],
+        "tools": _finite([{"type": "function"} | tool.function.model_dump() for tool in request.tools or ()]),
         "tool_choice": _tool_choice(request),
         "parallel_tool_calls": request.parallel_tool_calls,
-        "text": {"format": _text_format(request)},
+        "text": {"format": _finite(_text_format(request))},
         "reasoning": {"effort": effort, "summary": "detailed" if wants_summary(body) else None},
         "truncation": "auto" if request.truncate_history else "disabled",
         "previous_response_id": None,
@@ -34,6 +37,11 @@ def echoed_settings(call: Accepted) -> Json:
 def wants_summary(body: Json) -> bool:
     options = body.get("reasoning")
     return isinstance(options, dict) and bool(options.get("summary") or options.get("generate_summary"))
+
+
+def _finite(value: Any) -> Any:
+    """Python reads NaN and 1e999 in a caller's schema, but would write them back as what no other client can read."""
+    return json.loads(json.dumps(value), parse_constant=lambda _: None)
 
 
 def _metadata(given: object) -> Json:
