@@ -3,9 +3,12 @@
 import errno
 import logging
 import os
+import re
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 from ..errors import SetupError
@@ -31,6 +34,8 @@ SMALL_FILES = (".json", ".jinja", ".model", ".tiktoken", "merges.txt", "vocab.tx
 UNUSED_FILES = ("trainer_state.json", "measurement.json", "_results.json")
 # Each place in a batch reserves an adapter's worth of the GPU's memory.
 _MOST_LORAS, _CALLERS_LORAS = 8, 4
+_COMMIT = re.compile("[0-9a-f]{40}")
+_DOWNLOADS_AT_ONCE = 8
 _TOKENIZERS = ("tokenizer.json", "tokenizer.model", "vocab.json")
 
 
@@ -206,19 +211,31 @@ def cached_folder(settings: Settings) -> Path | None:
     return None
 
 
+def download_files(name: str, files: list[str], revision: str | None = None, cache: Path | None = None) -> Path:
+    """The folder of these files, which is named after their commit. The first, at the top level, settles that commit.
+
+    `snapshot_download` would list the repository again at each call, which some mirrors can't do for a commit.
+    """
+    from huggingface_hub import hf_hub_download
+
+    download = partial(hf_hub_download, name, cache_dir=cache)
+    if not (revision and _COMMIT.fullmatch(revision)):
+        revision = Path(download(files[0], revision=revision)).parent.name
+    with ThreadPoolExecutor(_DOWNLOADS_AT_ONCE) as threads:
+        first, *_ = threads.map(partial(download, revision=revision), files)
+    return Path(first).parent
+
+
 def _download(
     settings: Settings,
     device: Device | None = None,
     while_downloading: Callable[[], object] = lambda: None,
     adapter_only: bool = False,
 ) -> Path:
-    from huggingface_hub import HfApi, errors, snapshot_download
+    from huggingface_hub import HfApi, errors
 
     name, revision = settings.model_name, settings.model_revision
-
-    def download(files: list[str]) -> Path:
-        return Path(snapshot_download(name, revision=revision, cache_dir=settings.hub_cache, allow_patterns=files))
-
+    download = partial(download_files, name, cache=settings.hub_cache)
     try:
         names = [file.rfilename for file in HfApi().model_info(name, revision=revision).siblings or []]
         endings = (*SMALL_FILES, ".py") if settings.trust_remote_code else SMALL_FILES
@@ -231,13 +248,16 @@ def _download(
             check_files(names, name)
             if not is_adapter(names):  # Its cached copy would later pass for the whole repository.
                 raise AdapterError(name, "shares its repository with a whole model. Download it, and name its folder")
-            read_config(name, download(small))
-            return download([*small, WEIGHTS])
-        folder = download(small)
+            read_config(name, folder := download(small, revision))
+            return download([WEIGHTS], folder.name)
+        if "config.json" not in small:
+            weight_files(names, settings.hub_cache, name, settings.allow_pickle)  # This knows GGUF and pickles.
+            raise SetupError(f"{name} lacks config.json. Choose another revision or checkpoint.")
+        folder = download(small, revision)
         weights = weight_files(names, folder, name, settings.allow_pickle)
         check_runnable(folder, settings, device)
         while_downloading()
-        return download(small + weights)  # The branch may have moved meanwhile.
+        return download([file for file in weights if file in names], folder.name)  # `inspect` names a missing one.
     except errors.OfflineModeIsEnabled:
         raise SetupError(
             f"HF_HUB_OFFLINE is set, and {settings.hub_cache} has no whole copy of {name}. "

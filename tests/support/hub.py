@@ -23,9 +23,8 @@ class Handler(BaseHTTPRequestHandler):
         for word, code in (("gated", "GatedRepo"), ("misspelt", "RepoNotFound"), ("no-such", "RevisionNotFound")):
             if word in path:
                 return self.reply(403 if word == "gated" else 404, b"{}", {"X-Error-Code": code})
-        if "/tree/" in path:
-            listing = [{"type": "file", "path": name, "size": len(files[name]), "oid": etag(name)} for name in files]
-            return self.reply(200, json.dumps(listing).encode())
+        if "/tree/" in path:  # As on some mirrors.
+            return self.reply(404, b"{}")
         if path.startswith("/api/"):
             sizes = {name: self.server.listed_sizes.get(name, len(data)) for name, data in files.items()}
             info = {"id": repo, "sha": COMMIT, "siblings": [{"rfilename": name, "size": sizes[name]} for name in files]}

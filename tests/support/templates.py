@@ -42,9 +42,13 @@ def byte_tokenizer(template, *tokens):
 
 @cache
 def tokenizer_folder(name):
-    from huggingface_hub import snapshot_download
+    from huggingface_hub import HfApi
 
-    return snapshot_download(f"HuggingFaceTB/{name}", allow_patterns=["*.json", "*.jinja", "merges.txt"])
+    from engine.weights.fetch import download_files
+
+    names = [file.rfilename for file in HfApi().model_info(f"HuggingFaceTB/{name}").siblings]
+    small = [file for file in names if "/" not in file and file.endswith((".json", ".jinja", "merges.txt"))]
+    return str(download_files(f"HuggingFaceTB/{name}", small))
 
 
 @cache

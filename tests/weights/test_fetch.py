@@ -8,7 +8,7 @@ import pytest
 from engine import Settings, SetupError
 from engine.weights.fetch import prepare
 from tests.support.adapters import write_adapter
-from tests.support.hub import UNNEEDED, files_of, hub
+from tests.support.hub import COMMIT, UNNEEDED, files_of, hub
 from tests.support.processes import environment, spout, together, wait_for
 
 
@@ -26,6 +26,7 @@ def test_a_fetch_survives_a_kill_and_a_rival_and_then_needs_no_hub(tmp_path):
     assert Path(both[0].stdout.strip(), "model.safetensors").read_bytes() == server.files["model.safetensors"]
     assert (tmp_path / "models--test--model/refs/v2").exists()
     assert not server.asked & UNNEEDED.keys()
+    assert {path.split("/")[4] for path in server.paths if path.endswith(".safetensors")} == {COMMIT}
     assert server.tokens == {"Bearer hf_testsecret"} and "testsecret" not in str(both)
     # The stand-in has closed, so this runs on the cache alone.
     assert prepare(Settings(**settings)).folder == Path(both[0].stdout.strip())
