@@ -79,15 +79,23 @@ async def _load(
     servers: list[Running], words: random.Random, streams: int, tokens: int, count: int
 ) -> dict[str, dict[str, float]]:
     waves: dict[str, list[list[Timing]]] = {server.peer.name: [] for server in servers}
+    before = {server.peer.name: server.cpu_seconds() for server in servers}
     for turn in range(max(count, _LONE_WAVES) if streams == 1 else count):
         prompts = [random_prompt(words) for _ in range(streams)]
         for server in back_and_forth(servers, turn):
             waves[server.peer.name].append(await asyncio.gather(*(ask(server, prompt, tokens) for prompt in prompts)))
-    return {
+    figures = {
         name: {f"tokens/s, {streams} streams": median(rate(wave, tokens) for wave in own)}
         | _latencies([timing for wave in own for timing in wave], streams)
         for name, own in waves.items()
     }
+    for server in servers:
+        name = server.peer.name
+        for part, start, end in zip(("front end", "core"), before[name], server.cpu_seconds(), strict=True):
+            if end > start:
+                written = tokens * streams * len(waves[name])
+                figures[name][f"{part}: CPU µs a token, {streams} streams"] = 1e6 * (end - start) / written
+    return figures
 
 
 async def _start_up(server: Running, words: random.Random) -> dict[str, float]:

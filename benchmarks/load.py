@@ -22,7 +22,7 @@ class Timing:
 
 
 def spout_fields(prompt: str, tokens: int, extra: Json) -> Json:
-    exactly = {"max_new_tokens": tokens, "min_tokens": tokens}
+    exactly = {"max_new_tokens": tokens, "ignore_eos": True}
     return {"prompt": prompt, "prompt_template": "{prompt}", "temperature": 0} | exactly | extra
 
 

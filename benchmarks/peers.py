@@ -26,8 +26,8 @@ from engine.limits import Json
 from engine.settings import installed_device
 from engine.weights.fetch import prepare
 
-BUILT_IN = ("cog", "cog-ngram", "http", "v1", "vllm-same", "vllm-tuned", "vllm-default")
-_NGRAM = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 2, "prompt_lookup_max": 4}
+BUILT_IN = ("cog", "cog-ngram", "http", "v1", "v1-ngram", "vllm-same", "vllm-tuned", "vllm-default")
+_CORE = ("VLLM::Engine", "VLLM::Worker")
 Protocol = Literal["cog", "http", "openai"]
 _OUR_PROTOCOLS: dict[str, Protocol] = {"cog": "cog", "http": "http", "v1": "openai"}
 
@@ -52,20 +52,23 @@ def _flags(arguments: Json) -> list[str]:
 
 
 def built_in_peer(kind: str, settings: Settings, name: str = "") -> Peer:
-    if kind == "cog-ngram":
-        engine_args = settings.engine_args | {"speculative_config": _NGRAM}
-        return built_in_peer("cog", settings.model_copy(update={"engine_args": engine_args}), kind)
+    if kind.endswith("-ngram"):
+        return built_in_peer(kind.removesuffix("-ngram"), settings.model_copy(update={"speculation": "ngram"}), kind)
     device = installed_device()
     checkpoint = prepare(settings, device)
     if protocol := _OUR_PROTOCOLS.get(kind):
         command = [sys.executable, "-m", "engine", "cog" if kind == "cog" else "serve", "--port", "{port}"]
         variables = {"SPOUT_MODEL": str(checkpoint.folder), "SPOUT_ENGINE_ARGS": json.dumps(settings.engine_args)}
+        if settings.speculation:
+            variables["SPOUT_SPECULATION"] = settings.speculation
         return Peer(name or kind, protocol, command, variables)
 
     arguments: Json = {"model": checkpoint.folder, **settings.engine_args}
     variables = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
     if kind == "vllm-same":  # On a CPU these include our worker extension, and so our kernels.
         arguments = engine_arguments(settings, checkpoint, find_hardware(device), metrics=False)
+        if "speculative_config" not in settings.engine_args:
+            arguments.pop("speculative_config", None)
         variables = environment(settings, device)
     elif kind == "vllm-tuned":  # What a careful user finds for a CPU without bfloat16.
         arguments |= {"dtype": "float32", "enforce_eager": True, "kv_cache_memory_bytes": 2**30}
@@ -113,6 +116,15 @@ class Running:
             with suppress(psutil.NoSuchProcess):
                 total += process.memory_full_info().pss
         return total / 1e9
+
+    def cpu_seconds(self) -> tuple[float, float]:
+        """Used so far by the front end's processes, and by vLLM's core and workers."""
+        front = core = 0.0
+        for process in self.family():
+            with suppress(psutil.NoSuchProcess):
+                used = sum(process.cpu_times()[:2])
+                front, core = (front, core + used) if process.name().startswith(_CORE) else (front + used, core)
+        return front, core
 
     async def is_ready(self) -> bool:
         path = {"cog": "/health-check", "http": "/health", "openai": "/health"}[self.peer.protocol]

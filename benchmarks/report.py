@@ -41,14 +41,16 @@ def table(runs: Runs) -> str:
 
 def ratios(runs: Runs) -> Runs:
     """Taken within each round, and only then summarised."""
-    pairs = [(ours, other) for ours in ("cog", "cog-awq") if ours in runs for other in runs if other != "cog-awq"]
+    pairs = [("cog", other) for other in runs if other != "cog-awq"]
+    pairs += [("v1", other) for other in runs if other.startswith("vllm")]
+    pairs += [("cog-awq", other) for other in runs if not other.startswith(("vllm", "http", "v1"))]
     return {
         f"{ours} ÷ {other}": [
             {measure: mine[measure] / theirs[measure] for measure in _COMPARED if measure in theirs}
             for mine, theirs in zip(runs[ours], runs[other], strict=False)
         ]
         for ours, other in pairs
-        if ours != other and (ours == "cog" or not other.startswith(("vllm", "http", "v1")))
+        if ours != other and ours in runs
     }
 
 
