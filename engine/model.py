@@ -192,7 +192,7 @@ class Model:
         self, prepared: PreparedRequest, choice: int, stream: Stream, arrived: float, on_step: Callable[[], object]
     ) -> Chunk:
         """Write one answer to `stream`, and return its last chunk. Each further choice takes the next seed."""
-        params = replace(prepared.params, seed=prepared.params.seed + choice)
+        params = replace(prepared.params, seed=prepared.params.seed + choice, interval=stream.interval)
         request, prompt = params.request, prepared.input.sequences[0]
         usage = stream.usage
         usage.prompt_tokens, usage.max_tokens = len(prompt), params.max_tokens

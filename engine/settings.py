@@ -28,6 +28,7 @@ RUNPOD_VOLUME = Path("/runpod-volume")
 # A mix takes two rows of the batch, so only one slot in this many may hold one.
 SLOTS_PER_MIX = 4
 ANY_NAME = "*"
+_SPECULATION_WORDS = {"ngram": "ngram", "n-gram": "ngram"} | dict.fromkeys(("off", "none", "false", "no", "0"), "off")
 _LAUNCHER_VARIABLES = ("SPOUT_DEVICE", "SPOUT_VLLM_WHEEL")
 
 
@@ -64,6 +65,7 @@ class Settings(BaseSettings):
     template: str | None = Field(None, description="A bundled chat template's name, or a Jinja file.")
     tool_parser: str | None = Field(None, description="One of vLLM's tool-call parsers.")
     reasoning_parser: str | None = Field(None, description="One of vLLM's reasoning parsers, or none.")
+    speculation: str | None = Field(None, description="Guess tokens ahead: ngram, a draft model, or off.")
     base_model: str | None = Field(None, description="The base, if the model is an adapter that needs another.")
     loras: Annotated[dict[Name, Name], NoDecode] = Field(
         {}, description="LoRA adapters: a JSON object of names and their folders or Hub ids."
@@ -103,10 +105,15 @@ class Settings(BaseSettings):
     def _parse_json(cls, value: Any) -> Any:
         return json.loads(value) if isinstance(value, str) else value
 
-    @field_validator("model", "base_model", mode="before")
+    @field_validator("model", "base_model", "speculation", mode="before")
     @classmethod
     def _accept_path(cls, value: Any) -> Any:
         return _from_path(value)
+
+    @field_validator("speculation")
+    @classmethod
+    def _spell_speculation(cls, value: str | None) -> str | None:
+        return value and _SPECULATION_WORDS.get(value.strip().lower(), value)
 
     @field_validator("cors_origins")
     @classmethod
@@ -138,6 +145,10 @@ class Settings(BaseSettings):
     @property
     def model_revision(self) -> str | None:
         return self.engine_args.get("revision") or self.revision
+
+    @property
+    def draft_model(self) -> str | None:
+        return None if self.speculation in _SPECULATION_WORDS else self.speculation
 
     @property
     def max_mixes(self) -> int:

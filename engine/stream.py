@@ -28,7 +28,7 @@ class Stream:
         self.started = False
         """True once the request has been accepted and is with the model."""
         self.usage = Usage()
-        self._interval = interval
+        self.interval = interval
         self._lock = threading.Lock()
         self._unread: list[str] = []
         self._unread_reasoning: list[str] = []
@@ -166,7 +166,7 @@ class Stream:
 
     def _announce(self) -> None:
         slack = min(10.0, max(1.0, self._written / _BRISK_CHARACTERS))
-        self._quiet_until, self._announcing = time.monotonic() + self._interval * slack, False
+        self._quiet_until, self._announcing = time.monotonic() + self.interval * slack, False
         self._wake()
 
 

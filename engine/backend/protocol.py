@@ -60,6 +60,7 @@ class DecodeParams:
     dry_breakers: TokenMask | None = None
     adapter: Adapter | None = None
     images: Sequence[PlacedImages] = ()  # For each of `sequences`, if they have images.
+    interval: float = 0  # The reader takes tokens only this many seconds apart, so the backend may join them.
 
 
 class Logprobs(NamedTuple):

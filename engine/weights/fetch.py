@@ -26,7 +26,7 @@ from .adapters import (
     read_adapter,
     read_config,
 )
-from .formats import Checkpoint, check_runnable, inspect, weight_files
+from .formats import Checkpoint, check_runnable, inspect, language_config, weight_files
 
 log = logging.getLogger("spout")
 
@@ -51,6 +51,8 @@ class Prepared(Checkpoint):
 
     tokenizer: Path
     """The folder of the tokenizer to use: the default adapter's, if that has one."""
+    draft: Checkpoint | None = None
+    """The model that guesses tokens, for speculation."""
     adapters: dict[str, Adapter] = field(default_factory=dict)
     default_adapter: Adapter | None = None
     """The adapter that the model's name stands for. It is in `adapters` too."""
@@ -88,6 +90,7 @@ def prepare(
         adapters = {key: _named_adapter(settings, key, source, refresh, max_rank) for key, source in loras.items()}
         if settings.public_name in adapters or name in adapters:
             raise SetupError("SPOUT_LORAS: an adapter has the model's own name. Give it another.")
+        draft = _draft(settings, device, refresh) if settings.draft_model else None
         folder, default = find(settings), None
         if _holds_adapter(folder):
             default = read_adapter(name, folder, max_rank)
@@ -100,8 +103,10 @@ def prepare(
         else:
             checkpoint = _checkpoint(folder, settings, device)
         tokenizer = default.folder if default and _has_tokenizer(default.folder) else checkpoint.folder
+        if draft:
+            check_draft(draft, checkpoint)
         if not adapters and not lora_sources:
-            return Prepared(**vars(checkpoint), tokenizer=tokenizer)
+            return Prepared(**vars(checkpoint), tokenizer=tokenizer, draft=draft)
         base = AdapterBase(settings.model_name, checkpoint, tokenizer)
         for adapter in adapters.values():
             base.check(adapter)
@@ -110,6 +115,7 @@ def prepare(
         return Prepared(
             **vars(checkpoint),
             tokenizer=tokenizer,
+            draft=draft,
             adapters=adapters,
             default_adapter=default,
             base=base,
@@ -140,6 +146,23 @@ def _checkpoint(folder: Path, settings: Settings, device: Device | None) -> Chec
     from .convert import convert
 
     return inspect(convert(checkpoint, settings.hub_cache / "spout/converted"))
+
+
+def _draft(settings: Settings, device: Device | None, refresh: bool) -> Checkpoint:
+    settings = settings_for(settings, str(settings.draft_model))
+    try:
+        return _checkpoint(_find(settings, refresh, lambda: _download(settings, device), "It"), settings, device)
+    except SetupError as error:
+        raise SetupError(f"SPOUT_SPECULATION should be ngram, off or a draft model. {error}") from None
+
+
+def check_draft(draft: Checkpoint, model: Checkpoint) -> None:
+    ours, theirs = (language_config(one.config).get("vocab_size") for one in (draft, model))
+    if ours and theirs and ours != theirs:
+        raise SetupError(
+            f"SPOUT_SPECULATION: the draft has a vocabulary of {ours:,} tokens, and the model one of {theirs:,}. "
+            "Choose a draft with the model's tokenizer."
+        )
 
 
 def _named_adapter(settings: Settings, name: str, source: str, refresh: bool, max_rank: int) -> Adapter:

@@ -36,7 +36,7 @@ def _expect(value: Any, kind: type | UnionType, path: Path, key: str) -> Any:
     return value
 
 
-def _language_config(config: Json) -> Json:
+def language_config(config: Json) -> Json:
     return text if isinstance(text := config.get("text_config"), dict) else config
 
 
@@ -104,7 +104,7 @@ class Checkpoint:
 
     def splits_into(self, parts: int) -> bool:
         """Whether tensor parallelism can cut this model's heads and quantisation groups evenly."""
-        config = _language_config(self.config)
+        config = language_config(self.config)
         heads = config.get("num_attention_heads", 1)
         kv_heads = config.get("num_key_value_heads") or heads
         if not (isinstance(heads, int) and isinstance(kv_heads, int)):  # Some families give a list, by layer.
@@ -205,7 +205,7 @@ def check_runnable(folder: Path, settings: Settings, device: Device | None) -> N
 
 
 def _act_order_problem(quantization: Json, config: Json) -> str | None:
-    if any(_language_config(config).get(name) for name in _EXPERT_COUNTS):
+    if any(language_config(config).get(name) for name in _EXPERT_COUNTS):
         return "a mixture of experts can't have act-order, as vLLM's kernels give all experts their inputs in one order"
     for scheme in act_order_schemes(quantization):
         weights = scheme["weights"]

@@ -1,60 +1,75 @@
-"""N-gram speculation, set up as docs/performance.md shows."""
+"""Speculation changes no answer, on either model runner, and serves every field."""
 
 import re
 
 import pytest
 
-from tests.support.models import CHAT, HEAL, MIX, RAW, ROOT, assert_greedy
+from engine import Engine, Request
+from tests.support import models
+from tests.support.models import HEAL, MIX, RAW, assert_greedy
 from tests.support.processes import Server, together
 from tests.support.runners import cog_on
 
-(ARGUMENTS,) = re.findall(r"SPOUT_ENGINE_ARGS='(.*speculative.*)'", (ROOT / "docs/performance.md").read_text())
+pytestmark = pytest.mark.small_model
 VERSE = "The keeper climbed the stairs, cleaned the great lens, and lit the lamp at dusk.\n"
 # Its first guesses are wrong, and the later ones right.
-COPY = RAW | {"prompt": f"{VERSE * 3}The keeper fed the cat.\nThe keeper", "temperature": 0, "max_new_tokens": 32}
-# These go through the sampler, and can only choose the likeliest token.
-NARROW = [COPY | {"temperature": 1.5, "top_k": 1}, COPY | {"temperature": 0.7, "top_k": 0, "top_p": 0.001}]
-SAMPLED = COPY | {"temperature": 1.5, "min_tokens": 32, "seed": 7}
+COPY = RAW | {"prompt": f"{VERSE * 3}The keeper fed the cat.\nThe keeper", "temperature": 0, "max_new_tokens": 24}
+SAMPLED = COPY | {"temperature": 1.5, "min_tokens": 24, "seed": 7}
+(CAT,) = models.smol_tokenizer().encode(" cat")
+FIELDS = [
+    *(COPY, MIX, HEAL, SAMPLED, SAMPLED | {"temperature": 0.8}, SAMPLED | {"min_p": 0.3}),
+    SAMPLED | {"xtc_probability": 0.5},
+    COPY | {"logit_bias": {str(CAT): -100}},
+    COPY | {"dry_multiplier": 0.8},
+    COPY | {"repetition_penalty": 1.3},
+    COPY | {"banned_strings": ["FED THE"]},
+    COPY | {"stop": [" keeper"]},
+    COPY | {"regex": "[a-z ,]+"},
+    COPY | {"mix_prompt": "Hi", "prompt": "Ho"},
+]
 
 
-@pytest.mark.small_model
-def test_speculation_changes_no_greedy_text_and_samples_soundly():
-    with Server("serve", "--port", "0", engine_args=ARGUMENTS) as server:
+def metric(server, name):
+    return float(re.search(rf"^vllm:spec_decode_{name}_total\S* (\S+)", server.http.get("/metrics").text, re.M)[1])
+
+
+@pytest.fixture(scope="module")
+def unguessed():
+    with Engine(**models.SETTINGS, speculation="off") as engine:
+        return together(lambda fields: engine.generate(Request(**fields)).text, FIELDS)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("speculation", ["ngram", models.SETTINGS["model"]], ids=["ngram", "draft"])
+def test_every_answer_is_the_one_without_speculation(speculation, unguessed):
+    with Server("serve", "--port", "0", speculation=speculation) as server:
 
         def answer(fields):
             return server.http.post("/generate/", json=fields).json()["response"]
 
         assert_greedy(answer(COPY), COPY)
-        accepted = re.search(r"spec_decode_num_accepted_tokens_total\S* (\d+)", server.http.get("/metrics").text)
-        assert int(accepted[1]) > 10
-
-        *copies, mixed, healed, sampled = together(answer, [COPY, *NARROW, MIX, HEAL, SAMPLED])
-        for text in copies:
-            assert_greedy(text, COPY)
-        assert_greedy(mixed, CHAT)
-        assert healed == answer(HEAL)
-        assert sampled == answer(SAMPLED) != copies[0]
-        for sampler in (
-            {"dry_multiplier": 0.8},
-            {"banned_strings": ["THE CAT"]},
-            {"mix_prompt": "Hi", "prompt": "Ho"},
-        ):
-            beside, own = together(answer, [COPY, COPY | sampler])
-            assert_greedy(beside, COPY)
-            assert own == answer(COPY | sampler) != beside
-        assert server.http.post("/generate/", json=COPY | {"min_p": 0.1}).json()["error"]["param"] == "min_p"
+        assert metric(server, "num_accepted_tokens") > 10
+        assert [together(answer, [COPY, fields]) for fields in FIELDS] == [[unguessed[0], text] for text in unguessed]
+        assert together(answer, FIELDS * 2) == unguessed * 2
+    assert len(set(unguessed)) > 10
 
 
 @pytest.mark.slow
-@pytest.mark.small_model
-def test_the_samplers_beside_speculation_on_the_gpus_runner():
-    ngram = {"method": "ngram_gpu", "num_speculative_tokens": 2, "prompt_lookup_min": 2, "prompt_lookup_max": 3}
+@pytest.mark.parametrize("speculation", ["ngram", models.SETTINGS["model"]], ids=["ngram", "draft"])
+def test_the_same_on_the_gpus_runner(speculation):
     count = COPY | {"prompt": "one two three four five, one two three four five, one", "max_new_tokens": 5}
     mix = {"mix_prompt": "red green blue, red green blue, red", "mix_alpha": 1}
+    (four,) = models.smol_tokenizer().encode(" four")
+    sampled = [{"temperature": 1.6, "top_k": 0, "top_p": 1, "seed": seed} for seed in range(3)]
+    sampled.append(sampled[0] | {"min_p": 0.2})
     extras = [{}, mix, {"dry_multiplier": 100}, {"answer_prefix": " tw", "token_healing": True}]
-    with cog_on("V2", {"speculative_config": ngram, "max_num_seqs": 8}, max_model_len=128) as cog:
-        plain, mixed, dry, healed = together(lambda extra: cog.predict_text(count | extra), extras)
+    extras += [{"logit_bias": {str(four): -100}}, *sampled]
+    with cog_on("V2", {"max_num_seqs": 16}, max_model_len=128, speculation=speculation) as cog:
+        plain, mixed, dry, healed, biased, *seeded = together(lambda extra: cog.predict_text(count | extra), extras)
     assert_greedy(plain, count)
     assert_greedy(mixed, count | {"prompt": mix["mix_prompt"]})
     assert_greedy(" tw" + healed, count)
-    assert not dry.startswith(" two")
+    assert not dry.startswith(" two") and biased.startswith(" two three") and "four" not in biased
+    with cog_on("V2", {"max_num_seqs": 16}, max_model_len=128, speculation="off") as cog:
+        assert together(lambda extra: cog.predict_text(count | extra), sampled) == seeded
+    assert len(set(seeded)) > 2

@@ -1,5 +1,7 @@
 """Settings, a checkpoint and a device -> vLLM's engine arguments."""
 
+import os
+
 from ...limits import MAX_IMAGES, Json
 from ...settings import Settings
 from ...weights.fetch import Prepared
@@ -31,7 +33,7 @@ def engine_arguments(settings: Settings, checkpoint: Checkpoint, hardware: Hardw
         "mm_processor_cache_gb": 1,  # Two processes each keep this much. vLLM's default is 4.
     }
     if isinstance(checkpoint, Prepared):
-        arguments |= _adapter_arguments(checkpoint)
+        arguments |= _adapter_arguments(checkpoint) | _speculation_arguments(settings, checkpoint, hardware)
     if checkpoint.format in ("plain", "awq", "gptq", "compressed-tensors"):
         # The files that were checked, even where Mistral's own format lies beside them.
         arguments |= {"config_format": "hf", "load_format": "hf"}
@@ -57,6 +59,23 @@ def _adapter_arguments(prepared: Prepared) -> Json:
         "max_cpu_loras": len(prepared.adapters) + prepared.max_loras,  # The deployment's own are never read twice.
         "tokenizer": str(prepared.tokenizer),
     }
+
+
+def _speculation_arguments(settings: Settings, prepared: Prepared, hardware: Hardware) -> Json:
+    config: Json = {"num_speculative_tokens": 3}
+    if prepared.draft:
+        config |= {"method": "draft_model", "model": str(prepared.draft.folder)}
+    elif settings.speculation != "ngram":
+        return {}
+    elif hardware.device == "gpu" or os.environ.get("VLLM_USE_V2_MODEL_RUNNER") == "1":
+        # Unlike `ngram`, it lets vLLM schedule the next step while this one runs.
+        config |= {"method": "ngram_gpu", "prompt_lookup_min": 2, "prompt_lookup_max": 4}
+    else:
+        proposer = f"{__package__}.cpu.ngram.NgramProposer"
+        return {"speculative_config": {"method": "custom_class", "model": proposer, "num_speculative_tokens": 7}}
+    # A larger batch is bound by arithmetic, where checking a guess costs as much as writing the token.
+    config["num_speculative_tokens_per_batch_size"] = [[1, 16, 3], [17, 17, 0]]
+    return {"speculative_config": config}
 
 
 def _graph_sizes(arguments: Json) -> Json:

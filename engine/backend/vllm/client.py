@@ -56,12 +56,10 @@ class VllmBackend:
     def check(self, request: Request) -> None:
         if request.image_sources and not self.takes_images:
             raise RequestError("images", f"can't be used: {self.llm.model_config.served_model_name} takes only text")
-        for field in ("min_p", "logit_bias"):
-            if self.llm.vllm_config.speculative_config and getattr(request, field):
-                raise RequestError(field, "can't be combined with speculative decoding")
         parallel = self.llm.vllm_config.parallel_config
         if parallel.data_parallel_size_local < parallel.data_parallel_size or parallel.data_parallel_backend == "ray":
-            for field in _NEED_OUR_SCHEDULER:
+            beside_guesses = ("min_p", "logit_bias") if self.llm.vllm_config.speculative_config else ()
+            for field in (*_NEED_OUR_SCHEDULER, *beside_guesses):
                 if getattr(request, field):
                     raise RequestError(field, "can't be served with data-parallel ranks on other nodes, or under Ray")
 

@@ -15,6 +15,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from vllm import SamplingParams
 from vllm.config import SchedulerConfig
 from vllm.v1.engine.coordinator import DPCoordinatorProc
 from vllm.v1.engine.core import EngineCoreProc
@@ -50,6 +51,7 @@ def install(log_path: str) -> None:
     EngineCoreProc.run_engine_core = partial(_core_main, os.getpid(), log_path, for_workers)
     DPCoordinatorProc.run_coordinator = partial(_coordinator_main, os.getpid(), log_path)
     backend_guidance.validate_guidance_grammar = _skip_validation
+    SamplingParams._validate_spec_decode = _allow_beside_speculation
 
 
 def _core_main(parent: int, log_path: str, for_workers: str, **arguments: Any) -> None:
@@ -134,6 +136,13 @@ def _skip_validation(*_: Any, **__: Any) -> None:
     """vLLM would compile each request's schema on the event loop, and `grammar.py` has already checked it.
 
     This can go once vLLM does that in a thread.
+    """
+
+
+def _allow_beside_speculation(*_: Any) -> None:
+    """vLLM refuses `min_p` and `logit_bias` there. V2 serves both, and so does V1 with `sampling/speculation.py`.
+
+    This can go once vLLM takes them.
     """
 
 

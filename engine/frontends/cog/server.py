@@ -72,6 +72,8 @@ def _run_server(folder: Path, settings: Settings, flags: Json, host: str, port: 
     for name in ("model", "base_model", "template", "cache_dir"):
         if (value := getattr(settings, name)) and (name == "cache_dir" or Path(value).exists()):
             flags[name] = Path(value).expanduser().absolute()
+    if settings.draft_model and Path(settings.draft_model).exists():
+        flags["speculation"] = os.path.abspath(settings.draft_model)
     if settings.loras:
         folders = {name: os.path.abspath(source) for name, source in settings.loras.items() if Path(source).exists()}
         flags["loras"] = json.dumps(settings.loras | folders)

@@ -14,6 +14,7 @@ from ...errors import SetupError
 from ...limits import Json
 from ...settings import Settings
 from ...weights.adapters import AdapterError
+from ...weights.fetch import check_draft
 from ...weights.preview import Preview, preview, preview_other
 from .folder import Folder
 from .wheel import TEMPLATES
@@ -59,6 +60,8 @@ def plan_deployment(flags: Json, folder: Folder) -> Deployment:
         named = {"model": preview(settings, next(scratch))}
         if base := _base(settings, named["model"], scratch):
             named["base_model"] = base
+        if settings.draft_model:
+            named["speculation"] = _draft(settings, base or named["model"], next(scratch))
         loras = {
             name: preview_other(settings, source, next(scratch), as_adapter=True)
             for name, source in settings.loras.items()
@@ -151,6 +154,18 @@ def _base(settings: Settings, model: Preview, scratch: Iterator[Path]) -> Previe
     if base.adapter:
         raise SetupError(f"The base {base.name} is itself an adapter. Name a whole model with --base-model.")
     return base
+
+
+def _draft(settings: Settings, model: Preview, scratch: Path) -> Preview:
+    try:
+        draft = preview_other(settings, str(settings.draft_model), scratch)
+    except SetupError as error:
+        raise SetupError(f"--speculation should be ngram, off or a draft model. {error}") from None
+    if not draft.checkpoint:
+        raise SetupError(f"--speculation: {draft.name} is an adapter, and a draft is a whole model.")
+    if model.checkpoint:
+        check_draft(draft.checkpoint, model.checkpoint)
+    return draft
 
 
 def _template(name: str, folder: Folder) -> tuple[str, str]:

@@ -27,7 +27,7 @@ _THINKING_INPUTS = ("thinking", "max_thinking_tokens", "include_reasoning")
 _THINKS = re.compile(r"think|<\|channel\|>analysis|<\|inner_prefix\|>", re.IGNORECASE)
 _VISION_KEYS = {"vision_config", "image_token_id", "image_token_index", "img_processor", "mm_vision_tower"}
 # What `spout fetch` needs to fetch the same files as the project's start.
-_FETCH_SETTINGS = ("model", "revision", "base_model", "loras", "trust_remote_code", "allow_pickle")
+_FETCH_SETTINGS = ("model", "revision", "base_model", "speculation", "loras", "trust_remote_code", "allow_pickle")
 
 _TEMPLATES = Environment(
     loader=FileSystemLoader(Path(__file__).parent / "files"),

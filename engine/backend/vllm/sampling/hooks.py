@@ -13,6 +13,7 @@ from vllm.v1.sample.ops import topk_topp_sampler
 
 from .batch import BatchSampler, Layout
 from .options import SamplerOptions, StepPlan
+from .speculation import restore_v1_processors, verify_v2_by_sampling
 
 
 def install(core: Any) -> None:
@@ -71,6 +72,8 @@ def _hook_v1(runner: Any, batch: BatchSampler) -> None:
 
     sampler.forward, sampler.apply_logits_processors = sample_with_options, process
     inputs.add_request = add_with_written_tokens
+    if runner.speculative_config:
+        restore_v1_processors(runner)
 
 
 def _hook_v2(runner: Any, batch: BatchSampler) -> None:
@@ -79,6 +82,7 @@ def _hook_v2(runner: Any, batch: BatchSampler) -> None:
         runner.sampler = _V2Sampler(runner.sampler, batch)
     if runner.rejection_sampler is not None:
         runner.rejection_sampler = _V2Sampler(runner.rejection_sampler, batch)
+        verify_v2_by_sampling()
 
 
 class _V2Sampler:

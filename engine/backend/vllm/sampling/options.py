@@ -9,7 +9,8 @@ import numpy as np
 from ....limits import Json
 from ...protocol import DecodeParams, TokenMask
 
-KEY = "spout"
+KEY, INTERVAL_KEY = "spout", "spout_interval"
+_LONGEST_INTERVAL = 0.1  # The engine writes on for this long after a stop string.
 
 
 @dataclass(frozen=True)
@@ -95,7 +96,11 @@ def extra_args(params: DecodeParams, top_k: int) -> Json | None:
         values["xtc"] = request.xtc_probability, request.xtc_threshold
         values |= {"seed": params.seed, "truncation": (temperature, top_k, request.top_p, request.min_p)}
     values = {name: value for name, value in values.items() if value}
-    return {KEY: values} if values else None
+    extra: Json = {KEY: values} if values else {}
+    # What follows a banned string is thrown away, so the sooner it is seen the better.
+    if params.interval and request.logprobs is None and not request.banned_strings:
+        extra[INTERVAL_KEY] = min(params.interval, _LONGEST_INTERVAL)
+    return extra or None
 
 
 def _pack(mask: TokenMask | None) -> bytes | None:

@@ -6,6 +6,8 @@ Both halves must compute their last token in the same step, as that is where the
 2. If vLLM preempts one half, or schedules only one to its end, both are preempted and their pending tokens dropped.
 3. A pair that can't go on although it has the whole KV cache to itself ends with `length`.
 
+It also drops guesses that a request can't take, and passes each step's outputs through `Delivery`.
+
 This can go once vLLM has classifier-free guidance, or another way to schedule requests as a group.
 """
 
@@ -20,7 +22,9 @@ from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs, FinishReason
 from vllm.v1.request import Request, RequestStatus
 
-from .options import Sample, SamplerOptions, StepPlan
+from .delivery import Delivery
+from .options import INTERVAL_KEY, Sample, SamplerOptions, StepPlan
+from .speculation import takes_guesses_on_v1
 
 
 class Pair:
@@ -55,6 +59,7 @@ class SpoutScheduler(Scheduler):
         self._pairs: dict[str, Pair] = {}  # By the id of each half.
         self._broken: dict[Pair, None] = {}
         self._too_large: list[str] = []
+        self._delivery = Delivery()
         self._closed_step = -1  # The step in which no more requests are admitted.
         self.dynamic_sd_lookup: list[int] | None
         if self.num_spec_tokens and self.dynamic_sd_lookup is None:
@@ -62,6 +67,8 @@ class SpoutScheduler(Scheduler):
             self.dynamic_sd_lookup = [self.num_spec_tokens] * (self.max_num_running_reqs + 1)
 
     def add_request(self, request: Any) -> None:
+        if interval := (request.sampling_params.extra_args or {}).get(INTERVAL_KEY):
+            self._delivery.open(request.request_id, request.client_index, interval)
         if not (options := SamplerOptions.of(request.sampling_params)):
             super().add_request(request)
             return
@@ -76,6 +83,10 @@ class SpoutScheduler(Scheduler):
             super().add_request(half)
 
     def schedule(self, *arguments: Any, **keywords: Any) -> Any:
+        if self.num_spec_tokens and not self.use_v2_model_runner:
+            for request in self.running:
+                if not takes_guesses_on_v1(request.sampling_params):
+                    request.spec_token_ids = []
         for tracked in self._tracked.values():
             if tracked.options.on_every_token:  # Speculation would sample several tokens without these options.
                 tracked.request.spec_token_ids = []
@@ -98,7 +109,7 @@ class SpoutScheduler(Scheduler):
             for request in self.finish_requests(self._too_large.pop(), RequestStatus.FINISHED_LENGTH_CAPPED):
                 ending = EngineCoreOutput(request.request_id, [], finish_reason=FinishReason.LENGTH)
                 results.setdefault(request.client_index, EngineCoreOutputs()).outputs.append(ending)
-        return results
+        return self._delivery.hold(results, monotonic())
 
     def _handle_blocked_waiting_request(self, request: Any) -> bool:
         """Whether a waiting request may be admitted."""
@@ -150,6 +161,7 @@ class SpoutScheduler(Scheduler):
     def _free_request(self, request: Any, *arguments: Any, **keywords: Any) -> Any:
         if request.request_id not in self.requests:  # A follower that was aborted together with its leader.
             return None, None
+        self._delivery.close(request.request_id)
         if (tracked := self._tracked.pop(request.request_id, None)) and (pair := tracked.pair):
             del self._pairs[pair.leader.request_id], self._pairs[pair.follower.request_id]
             self._broken.pop(pair, None)
