@@ -17,6 +17,7 @@ LANES = 16
 STEP = 8  # Inputs for each turn of the inner loop. Widths and groups are multiples of it.
 _TILE = 6  # Rows at a time: their sums and one input's weights fill AVX2's registers.
 _BLOCK = 32 * _TILE  # Rows that go through all panels together, so that they stay in the cache.
+_ABREAST = 2  # Panels at a time for a lone row.
 _LINE_BYTES = 64
 _READ_DATA_SOON = (0, 3, 1)  # llvm.prefetch's arguments.
 _ADDRESSES = ("x", "y", "values", "scales", "zeros")
@@ -72,9 +73,31 @@ class _Writer(ir.IRBuilder):
         threads = self.zext(self.invoke("omp_get_num_threads", _INT32), _INT)
         panels = self.udiv(self.arguments["outputs"], _INT(LANES))
         first, last = self.share(panels, thread, threads)
+        if bits == 4:
+            lone = self.icmp_signed("==", self.arguments["rows"], _INT(1))
+            left_over = self.select(lone, self.sub(last, self.urem(self.sub(last, first), _INT(_ABREAST))), first)
+            with self.loop(first, left_over, _ABREAST) as panel:
+                self.lone_row([self.add(panel, _INT(index)) for index in range(_ABREAST)])
+            first = left_over
         with self.loop(_INT(0), self.arguments["rows"], _BLOCK) as start, self.loop(first, last) as panel:
             self.panel(panel, start, self.least(self.arguments["rows"], self.add(start, _INT(_BLOCK))))
         self.ret_void()
+
+    def lone_row(self, panels: list[Value]) -> None:
+        """In one panel, each addition would wait for the last. The sums are those of `tile`, to the last bit."""
+        group, sums = self.arguments["group"], [self.variable(_FLOATS(None)) for _ in panels]
+        with self.loop(_INT(0), self.arguments["inputs"], group) as start:
+            decoders = [self.decoder(panel, start) for panel in panels]
+            with self.loop(start, self.add(start, group), STEP) as position:
+                xs = self.at(self.arguments["x"], ir.FloatType(), position)
+                for panel, decode, total in zip(panels, decoders, sums, strict=True):
+                    self.prefetch(self.values(self.add(panel, _INT(len(panels))), position))
+                    values = self.values(panel, position)
+                    for index in range(STEP):
+                        x = self.splat(self.read(xs, ir.FloatType(), _INT(index)))
+                        self.store(self.multiply_add(x, decode(values, index), self.load(total)), total)
+        for panel, total in zip(panels, sums, strict=True):
+            self.store(self.load(total), self.at(self.arguments["y"], _FLOATS, panel), align=4)
 
     def panel(self, panel: Value, start: Value, end: Value) -> None:
         if self.buffer is None:
@@ -118,25 +141,28 @@ class _Writer(ir.IRBuilder):
         """Yields once, inside a loop over the inputs: the position, and a maker of each of the next `STEP` weights."""
         inputs, group = self.arguments["inputs"], self.arguments["group"]
         with self.loop(_INT(0), inputs, group) as start:
-            if self.bits < 16:
-                index = self.udiv(self.add(self.mul(panel, inputs), start), group)
-                scale = self.read(self.arguments["scales"], _FLOATS, index)
-                offset = self.fneg(
-                    self.fmul(scale, self.uitofp(self.read(self.arguments["zeros"], _OCTETS, index), _FLOATS))
-                )
-
-            def weight(values: Value, index: int) -> Value:
-                if self.bits == 16:
-                    return self.fpext(self.read(values, _HALVES, _INT(index)), _FLOATS)
-                word, shift = divmod(index * self.bits, 32)
-                shifted = self.lshr(self.read(values, _WORDS, _INT(word)), _WORDS(shift))
-                return self.multiply_add(
-                    self.sitofp(self.and_(shifted, _WORDS(2**self.bits - 1)), _FLOATS), scale, offset
-                )
-
+            decode = self.decoder(panel, start)
             with self.loop(start, self.add(start, group), STEP) as position:
                 values = self.values(panel, position)
-                yield position, [partial(weight, values, index) for index in range(STEP)]
+                yield position, [partial(decode, values, index) for index in range(STEP)]
+
+    def decoder(self, panel: Value, start: Value) -> Callable[[Value, int], Value]:
+        """For the group that begins at `start`: from an address among its values and an index, to a weight."""
+        if self.bits == 16:
+            return lambda values, index: self.fpext(self.read(values, _HALVES, _INT(index)), _FLOATS)
+        group = self.udiv(self.add(self.mul(panel, self.arguments["inputs"]), start), self.arguments["group"])
+        scale = self.read(self.arguments["scales"], _FLOATS, group)
+        offset = self.fneg(self.fmul(scale, self.uitofp(self.read(self.arguments["zeros"], _OCTETS, group), _FLOATS)))
+        # A number stays where it lies in its half of the word. A smaller scale makes up for that, and saves a shift.
+        scales = {shift: self.fmul(scale, _FLOATS(2.0**-shift)) for shift in range(0, 16, self.bits)}
+
+        def decode(values: Value, index: int) -> Value:
+            word, bit = divmod(index * self.bits, 32)
+            half, shift = self.lshr(self.read(values, _WORDS, _INT(word)), _WORDS(bit & 16)), bit % 16
+            number = self.sitofp(self.and_(half, _WORDS((2**self.bits - 1) << shift)), _FLOATS)
+            return self.multiply_add(number, scales[shift], offset)
+
+        return decode
 
     def buffered(self, panel: Value) -> Weights:
         """As `decoded`, from the buffer."""
@@ -157,9 +183,11 @@ class _Writer(ir.IRBuilder):
         start = self.values(self.add(panel, _INT(1)), first)
         for position, weights in source:
             for index in range(0, STEP, 8 * _LINE_BYTES // (LANES * self.bits)):
-                address = self.at(start, ir.IntType(8), self.mul(self.add(position, _INT(index)), pace))
-                self.invoke("llvm.prefetch.p0", ir.VoidType(), address, *map(_INT32, _READ_DATA_SOON))
+                self.prefetch(self.at(start, ir.IntType(8), self.mul(self.add(position, _INT(index)), pace)))
             yield position, weights
+
+    def prefetch(self, address: Value) -> None:
+        self.invoke("llvm.prefetch.p0", ir.VoidType(), address, *map(_INT32, _READ_DATA_SOON))
 
     def share(self, total: Value, number: Value, count: Value) -> list[Value]:
         """Where one of `count` even parts of `total` begins and ends."""
