@@ -35,12 +35,21 @@ class Engine:
     It runs vLLM on an event loop of its own, in a thread, so that every front end can share it.
     """
 
-    def __init__(self, settings: Settings | None = None, *, metrics: bool = False, **values: Any) -> None:
+    def __init__(
+        self,
+        settings: Settings | None = None,
+        *,
+        metrics: bool = False,
+        while_loading: Callable[[], object] = lambda: None,
+        **values: Any,
+    ) -> None:
+        """`while_loading` is called in another thread while vLLM loads the weights, as for a front end's imports."""
         self.settings = Settings(**(settings.model_dump() if settings else {}) | values)
         self.failure: Future[str] = Future()
         """Resolves to the cause if the engine dies or stalls."""
         self.problem: str | None = None
         """Why the engine takes no requests, or None while it is healthy."""
+        self._while_loading = while_loading
         self._closed = False
         self._failing = threading.Lock()
         self._streams: set[Stream] = set()
@@ -175,7 +184,7 @@ class Engine:
     def _load(self, metrics: bool) -> "Model":
         from .model import load_model
 
-        return load_model(self.settings, self._thread.loop, self._on_failure, metrics)
+        return load_model(self.settings, self._thread.loop, self._on_failure, metrics, self._while_loading)
 
     def _with_defaults(self, request: Request) -> Request:
         return apply_defaults(request, self.settings.defaults)

@@ -6,13 +6,15 @@ from collections.abc import Coroutine
 from concurrent.futures import ThreadPoolExecutor, wait
 from typing import Any
 
+import uvloop
+
 # A loop that is stuck in a blocking call can't be ended. Its thread is a daemon, and is left after this long.
 _JOIN_SECONDS = 5
 
 
 class LoopThread:
     def __init__(self, name: str) -> None:
-        self.loop = asyncio.new_event_loop()
+        self.loop = uvloop.new_event_loop()
         self._executor = ThreadPoolExecutor(thread_name_prefix=name)
         self.loop.set_default_executor(self._executor)
         self._thread = threading.Thread(target=self._run, name=name, daemon=True)

@@ -84,7 +84,7 @@ class PreparedRequest:
 
 class Model:
     backend: Backend
-    """Set once vLLM is up. The other parts are made first, so that a bad template fails early."""
+    """Set once vLLM is up. The other parts are made while it starts."""
 
     def __init__(
         self,
@@ -299,11 +299,21 @@ def output_format_for(request: Request, parser: str | None, tokenizer: Any) -> O
 
 
 def load_model(
-    settings: Settings, loop: asyncio.AbstractEventLoop, on_failure: Callable[[str], None], metrics: bool
+    settings: Settings,
+    loop: asyncio.AbstractEventLoop,
+    on_failure: Callable[[str], None],
+    metrics: bool,
+    while_loading: Callable[[], object],
 ) -> Model:
     """Start the backend on `loop`, which runs in another thread. `on_failure` is told if it later dies."""
+
+    def make(*parts: Any) -> Model:
+        model = Model(settings, *parts)
+        while_loading()
+        return model
+
     with Startup(settings, loop) as startup:
-        model, backend = startup.load(lambda *parts: Model(settings, *parts), on_failure, metrics)
+        model, backend = startup.load(make, on_failure, metrics)
         model.backend, model.metrics = backend, backend.metrics
     model.startup_phases = startup.phases.seconds
     return model

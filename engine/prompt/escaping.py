@@ -14,6 +14,7 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
+_SHORT_CHARACTERS = 1000
 _MARKER = f"spout{secrets.token_hex(8)}"
 
 
@@ -95,9 +96,10 @@ class Escaper(TextEscaper):
 
     def encode(self, text: str) -> list[int]:
         tokenizer = self._unmarking_tokenizer if _MARKER in text else self._tokenizer
-        # Unlike `encode`, the batch call releases the GIL, so a huge prompt doesn't freeze other streams.
-        ids: list[int] = tokenizer.encode_batch_fast([text], add_special_tokens=False)[0].ids
-        return ids
+        # The batch call releases the GIL, so a huge prompt doesn't freeze other streams. But it wakes a thread pool.
+        if len(text) <= _SHORT_CHARACTERS:
+            return list(tokenizer.encode(text, add_special_tokens=False).ids)
+        return list(tokenizer.encode_batch_fast([text], add_special_tokens=False)[0].ids)
 
     @cached_property
     def _unmarking_tokenizer(self) -> Tokenizer:

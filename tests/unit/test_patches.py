@@ -39,6 +39,9 @@ FAULTS = [
         "(multiprocessing.cpu_count() + 1) // 2",
         "envs.",
     ),
+    ("start_beside", "v1/engine/utils.py", "launch_core_engines", "wait_for_engine_startup(", "await"),
+    ("empty_pool", "renderers/hf.py", "HfRenderer", "renderer_num_workers + 1", "lazy"),
+    ("make_stats", "v1/core/sched/scheduler.py", "make_stats", "SchedulerStats(", "interval"),
     ("_skip_validation", "v1/engine/async_llm.py", "add_request", "self.input_processor.process_inputs(", "to_thread"),
     ("_allow_beside_speculation", "sampling_params.py", "_validate_spec_decode", "self.logit_bias", "use_v2"),
     (

@@ -11,6 +11,7 @@ import time
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack, closing
+from functools import partial
 from importlib import import_module
 from multiprocessing.process import BaseProcess
 from typing import TYPE_CHECKING, Any, Self, TypeVar
@@ -22,9 +23,12 @@ from ...limits import Json
 from ...processes import fatal_signal, kill_with_descendants
 from ...settings import Settings, installed_device
 from ...weights.fetch import Prepared, prepare
+from ...weights.read_ahead import reading_ahead
 from .arguments import engine_arguments
+from .cgroup import usable_memory
 from .environment import apply_environment, spans_hosts, temporary_sockets
 from .hardware import check_gpu, check_shared_memory, find_hardware
+from .imports import import_vllm
 from .logs import EngineLog
 from .phases import PHASES, Phases, StallDetector, work_done
 
@@ -69,7 +73,7 @@ class Startup:
         on_failure: Callable[[str], None],
         metrics: bool,
     ) -> tuple[T, "VllmBackend"]:
-        """`with_tokenizer` is called before the weights load, also with the vocabulary's size and the end tokens."""
+        """`with_tokenizer` is called while the weights load, also with the vocabulary's size and the end tokens."""
         settings, device = self._settings, installed_device()
         apply_environment(settings, device)
         self._log = EngineLog(settings.verbose)
@@ -83,10 +87,11 @@ class Startup:
                 check_gpu(find_hardware(device))  # Before a download of gigabytes.
             self.phases.enter("fetch")
             with ThreadPoolExecutor(1) as background:
-                checkpoint = prepare(settings, device, while_downloading=lambda: background.submit(_import_vllm))
+                checkpoint = prepare(settings, device, while_downloading=lambda: background.submit(import_vllm))
             log.info("Loading %s on the %s.", settings.model_name, device.upper())
             self.phases.enter("imports")
-            _import_vllm()
+            with reading_ahead(checkpoint.files, usable_memory() // 2):
+                import_vllm()
             self.phases.enter("configure")
             arguments = engine_arguments(settings, checkpoint, find_hardware(device), metrics)
             made, backend = self._supervise(self._launch(arguments, checkpoint, with_tokenizer, on_failure))
@@ -116,6 +121,7 @@ class Startup:
 
         from . import patches
         from .client import VllmBackend
+        from .overlap import start_beside
 
         self._loop_clock = time.pthread_getcpuclockid(threading.get_ident())
         config = configure(arguments)
@@ -124,14 +130,18 @@ class Startup:
         if not spans_hosts(arguments):
             check_shared_memory(config.parallel_config.world_size)
         tokenizer = cached_tokenizer_from_config(config.model_config)
-        made = with_tokenizer(tokenizer, config.model_config.get_vocab_size(), checkpoint.end_tokens, checkpoint)
+        make = partial(
+            with_tokenizer, tokenizer, config.model_config.get_vocab_size(), checkpoint.end_tokens, checkpoint
+        )
         full_context = config.model_config.max_model_len
 
         self.phases.enter("load")
         patches.install(self._log.path)
         gc.freeze()  # The collector would otherwise touch, and so copy, the pages that the fork shares.
         gc.enable()
-        llm = AsyncLLM(config, Executor.get_class(config), not arguments["disable_log_stats"], log_requests=False)
+        stats = not arguments["disable_log_stats"]
+        start = partial(AsyncLLM, config, Executor.get_class(config), stats, log_requests=False)
+        llm, made = start_beside(start, make, lambda: kill_with_descendants(_vllm_processes() - self._earlier_cores))
         backend = VllmBackend(llm, self._log, self._settings.stall_timeout, on_failure)
         if backend.context < full_context:
             log.warning("Memory allows a context of %d tokens, not the model's %d.", backend.context, full_context)
@@ -183,10 +193,6 @@ class Startup:
 
 def _vllm_processes() -> set[BaseProcess]:
     return {child for child in multiprocessing.active_children() if child.name.startswith(("EngineCore", "VLLM"))}
-
-
-def _import_vllm() -> None:
-    import_module("vllm.v1.engine.async_llm")
 
 
 def configure(arguments: Json) -> Any:

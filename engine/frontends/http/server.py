@@ -3,6 +3,7 @@
 import logging
 import time
 from concurrent.futures import wait
+from importlib import import_module
 
 from ...core import Engine
 from ...errors import EngineError
@@ -13,9 +14,14 @@ from ..listening import bind, url_of
 log = logging.getLogger("spout")
 
 
+def _import_server() -> None:
+    for name in ("uvicorn.protocols.http.auto", ".app"):
+        import_module(name, __package__)
+
+
 def serve(settings: Settings, host: str, port: int) -> int:
     listener = bind(host, port, None if settings.api_key else "Set SPOUT_API_KEY to ask for a key.")
-    with listener, Engine(settings, metrics=True) as engine:
+    with listener, Engine(settings, metrics=True, while_loading=_import_server) as engine:
         import uvicorn
 
         from .app import create_app

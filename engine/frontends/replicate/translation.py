@@ -20,6 +20,7 @@ from ..openai.shapes import Reply
 
 # Coglet passes only a few thousand chunks a second, and sends a webhook for each.
 INTERVAL = 0.05
+_BUILT_IN = {name: field.default for name, field in Request.model_fields.items() if not isinstance(field.default, list)}
 _REPLICATE_METRICS = {
     "input_token_count": "prompt_tokens",
     "token_input_count": "prompt_tokens",
@@ -30,8 +31,7 @@ _REPLICATE_METRICS = {
 
 def input_default(name: str, defaults: Mapping[str, Any]) -> Any:
     """The deployment's default, or else the built-in one. Cog takes no list as a built-in default."""
-    default = Request.model_fields[name].default if name in Request.model_fields else None
-    return defaults.get(name, None if isinstance(default, list) else default)
+    return defaults.get(name, _BUILT_IN.get(name))
 
 
 class Translation:

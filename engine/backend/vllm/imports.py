@@ -1,0 +1,29 @@
+"""Importing vLLM, without the part that a start doesn't need."""
+
+import sys
+from importlib import import_module
+from types import ModuleType
+
+_ADAPTERS, _ADAPTER = "vllm.parser.engine.adapters", "ParserEngineReasoningAdapter"
+
+
+class _DeferredAdapter(type):
+    def __instancecheck__(cls, value: object) -> bool:
+        return isinstance(value, getattr(import_module(_ADAPTERS), _ADAPTER))
+
+
+def import_vllm() -> None:
+    """vLLM's core imports its whole web API for one `isinstance`, so a stand-in for that class puts the import off.
+
+    This can go once vLLM imports the class where it uses it.
+    """
+    import_module("vllm.config")
+    stand_in = ModuleType(_ADAPTERS)
+    setattr(stand_in, _ADAPTER, _DeferredAdapter(_ADAPTER, (), {}))
+    sys.modules.setdefault(_ADAPTERS, stand_in)
+    try:
+        import_module("vllm.v1.structured_output")
+    finally:
+        if sys.modules[_ADAPTERS] is stand_in:
+            del sys.modules[_ADAPTERS]
+    import_module("vllm.v1.engine.async_llm")
