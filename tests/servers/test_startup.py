@@ -107,6 +107,14 @@ def test_a_core_that_is_killed_while_it_loads_says_so():
         assert process.wait(60) == 1 and "killed by SIGKILL, as happens when memory runs out" in stderr()
 
 
+@pytest.mark.slow
+def test_a_bad_template_ends_the_core_that_is_loading(tmp_path):
+    (template := tmp_path / "bad.jinja").write_text("{{ messages")
+    with starting(template=template) as (process, core, stderr):
+        assert process.wait(60) == 1 and not is_alive(core)
+        assert stderr().splitlines()[-1].startswith("spout: SPOUT_TEMPLATE: the chat template failed")
+
+
 @pytest.mark.small_model
 def test_a_failed_start_ends_with_its_cause_when_verbose():
     done = spout("run", "Hi", verbose=True, engine_args='{"kv_cache_memory_bytes": 900000000000000}')

@@ -128,6 +128,12 @@ def test_vllm_still_has_the_fault(path, name, fault, fix):
     assert fault in code and fix not in code
 
 
+def test_the_core_still_imports_the_web_api_for_one_isinstance():
+    code = (VLLM / "v1/structured_output/__init__.py").read_text()
+    assert "\nfrom vllm.parser.engine.adapters import ParserEngineReasoningAdapter\n" in code
+    assert code.count("ParserEngineReasoningAdapter") == 2 and "isinstance(reasoner, ParserEngine" in code
+
+
 @pytest.mark.skipif(installed_device() != "cpu", reason="the patch is for the CPU worker")
 def test_vars_of_llvmlites_library_still_fails():
     assert "vars(value)" in (VLLM / "triton_utils/dispatcher.py").read_text()

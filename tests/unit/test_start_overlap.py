@@ -1,0 +1,80 @@
+"""What a start does beside vLLM's own work, and what it puts off."""
+
+import os
+import subprocess
+import sys
+import threading
+
+import psutil
+import pytest
+from vllm.v1.engine import utils
+
+from engine.backend.vllm.overlap import start_beside
+from engine.weights.read_ahead import reading_ahead
+
+
+@pytest.fixture
+def cores_ready(monkeypatch):
+    """vLLM's wait for its cores ends when this is set."""
+    ready = threading.Event()
+    monkeypatch.setattr(utils, "wait_for_engine_startup", lambda: ready.wait(30))
+    return ready
+
+
+def test_the_work_begins_after_the_fork_and_before_the_cores_are_ready(cores_ready):
+    events, wait = [], utils.wait_for_engine_startup
+
+    def start():
+        events.append("forked")
+        utils.wait_for_engine_startup()
+        events.append("ready")
+        return "client"
+
+    def work():
+        events.append("worked")
+        cores_ready.set()
+        return "made"
+
+    assert start_beside(start, work, pytest.fail) == ("client", "made")
+    assert events == ["forked", "worked", "ready"] and utils.wait_for_engine_startup is wait
+
+
+def test_work_that_fails_ends_the_cores_and_is_the_cause(cores_ready):
+    def start():
+        utils.wait_for_engine_startup()
+        raise RuntimeError("The core was killed.")
+
+    with pytest.raises(ZeroDivisionError):
+        start_beside(start, lambda: 1 / 0, cores_ready.set)
+    assert cores_ready.is_set()
+
+
+def test_the_work_is_done_where_vllm_forks_nothing():
+    assert start_beside(lambda: "client", lambda: "made", pytest.fail) == ("client", "made")
+
+
+@pytest.mark.parametrize(("most", "expected"), [(2**30, 6 * 2**20), (4 * 2**20, 4 * 2**20)])
+def test_reading_ahead_goes_through_the_files_up_to_its_bound(tmp_path, most, expected):
+    files = [tmp_path / name for name in "ab"]
+    for path in files:
+        path.write_bytes(os.urandom(3 * 2**20))
+    before = psutil.Process().io_counters().read_chars
+    with reading_ahead([*files, tmp_path / "missing"], most):
+        for thread in threading.enumerate():
+            if thread.name == "spout-read-ahead":
+                thread.join()
+    assert expected <= psutil.Process().io_counters().read_chars - before < expected + 2**20
+
+
+@pytest.mark.slow
+def test_vllms_web_api_is_imported_only_when_its_class_is_asked_about():
+    program = """
+import sys
+from engine.backend.vllm.imports import import_vllm
+import_vllm()
+assert "vllm.parser" not in sys.modules
+from vllm.v1.structured_output import ParserEngineReasoningAdapter as stand_in
+from vllm.parser.engine.adapters import ParserEngineReasoningAdapter as real
+assert isinstance(real.__new__(real), stand_in) and not isinstance("text", stand_in)
+"""
+    subprocess.run([sys.executable, "-c", program], check=True)
