@@ -1,6 +1,7 @@
 """An event loop in a thread of its own, which leaves nothing behind when it is closed."""
 
 import asyncio
+import os
 import threading
 from collections.abc import Coroutine
 from concurrent.futures import ThreadPoolExecutor, wait
@@ -12,8 +13,16 @@ import uvloop
 _JOIN_SECONDS = 5
 
 
+def _fill_standard_descriptors() -> None:
+    """libuv takes the lowest free descriptor, and aborts the process when it has to close 0, 1 or 2."""
+    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
+        os.set_inheritable(descriptor, True)
+    os.close(descriptor)
+
+
 class LoopThread:
     def __init__(self, name: str) -> None:
+        _fill_standard_descriptors()
         self.loop = uvloop.new_event_loop()
         self._executor = ThreadPoolExecutor(thread_name_prefix=name)
         self.loop.set_default_executor(self._executor)

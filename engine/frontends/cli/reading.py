@@ -16,7 +16,8 @@ from .printer import notify
 def open_input(name: str, field: str) -> TextIO:
     """A file, or stdin for `-`. Bytes that aren't UTF-8 become surrogates, for `check_utf8` to find."""
     try:
-        return open(0 if name == "-" else name, encoding="utf-8-sig", errors="surrogateescape")
+        # Closing descriptor 0 would let a later file take its place as stdin.
+        return open(0 if name == "-" else name, encoding="utf-8-sig", errors="surrogateescape", closefd=name != "-")
     except OSError as error:
         raise RequestError(field, f"can't read {name}: {error.strerror}") from None
 
@@ -44,8 +45,7 @@ def join_stdin(prompt: str) -> str:
 
 
 def read_json(name: str, field: str) -> Any:
-    # Closing descriptor 0 would let a later file take its place as stdin.
-    with open_input("/dev/stdin" if name == "-" else os.path.expanduser(name), field) as file:
+    with open_input(os.path.expanduser(name), field) as file:
         text = file.read(MAX_BODY_BYTES + 1)
     check_body_size(text, field)
     check_utf8(text, field)
