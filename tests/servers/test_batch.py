@@ -35,6 +35,7 @@ def started(*arguments):
             process.kill()
 
 
+@pytest.mark.slow
 def test_sigkill_then_sigterm_then_the_same_output(tmp_path):
     source, output, journal = tmp_path / "in.jsonl", tmp_path / "out.jsonl", tmp_path / "out.jsonl.journal"
     arguments = ("--batch", source, "--output", output)
@@ -61,6 +62,7 @@ def test_sigkill_then_sigterm_then_the_same_output(tmp_path):
     assert first["line"] == 1 and rest == before and len(stored()) == 31
 
 
+@pytest.mark.slow
 def test_sigterm_prints_the_answers_behind_a_long_line():
     with started("--batch", "-", "--max-concurrency", "3") as process:
         # These fill the window. The quick ones finish during the two seconds that the first takes.
@@ -74,6 +76,7 @@ def test_sigterm_prints_the_answers_behind_a_long_line():
     assert "stopped before" in long["error"] and [record["completion_tokens"] for record in rest] == [4] * 22
 
 
+@pytest.mark.slow
 @pytest.mark.small_model
 def test_on_the_model(tmp_path):
     source, output = tmp_path / "in.jsonl", tmp_path / "out.jsonl"

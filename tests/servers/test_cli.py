@@ -21,6 +21,7 @@ def test_run_prints_the_answer_alone_and_fits_the_context_to_memory():
     assert "tokens in" in done.stderr.splitlines()[-1] and len(done.stderr.splitlines()) <= 5
 
 
+@pytest.mark.slow
 def test_batch_of_a_file_saved_on_windows(tmp_path):
     lines = [json.dumps(CHAT), "", "  ", "{oops", json.dumps(MIX), json.dumps(HEAL), '{"prompt": "caf\udce9"}']
     path = tmp_path / "batch.jsonl"
@@ -34,6 +35,7 @@ def test_batch_of_a_file_saved_on_windows(tmp_path):
     assert "not valid JSON" in broken["error"] and "UTF-8" in latin["error"] and "5/5" in done.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.small_model
 def test_one_chat_from_flags():
     flags = [
@@ -45,6 +47,7 @@ def test_one_chat_from_flags():
     assert_one_chat_in_json("".join(line["text"] for line in lines), lines[-1] | joined)
 
 
+@pytest.mark.slow
 def test_sweep():
     done = spout("run", "Say hello.", "--mix-prompt", CHAT["prompt"], "--mix-alpha=-0.4:1.4:0.2", "--json", *GREEDY)
     answers = [json.loads(line) for line in done.stdout.splitlines()]
@@ -53,6 +56,7 @@ def test_sweep():
     assert_greedy(answers[7]["text"], CHAT)
 
 
+@pytest.mark.slow
 @pytest.mark.small_model
 def test_chat_remembers_edits_lines_and_survives_ctrl_c():
     with Terminal("chat", "--temperature", "0", "--max-tokens", "30", term="dumb", patience=120) as terminal:

@@ -1,11 +1,14 @@
 import json
 
+import pytest
+
 from tests.support.models import CHAT, ROOT, assert_greedy
 from tests.support.processes import Server
 
 SYSTEM = 'Say "{arr}".\nBe a pirate.'
 
 
+@pytest.mark.slow
 def test_cogs_defaults_and_its_log(tmp_path):
     source = (ROOT / "predict.py").read_text()
     (tmp_path / "predict.py").write_text(

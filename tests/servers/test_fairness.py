@@ -14,6 +14,8 @@ from benchmarks.neighbours import COSTLY_SCHEMA, COUNTED_SCHEMA, LONG_STRINGS, M
 from tests.support.models import CHAT, ENDLESS, PERSON, assert_greedy
 from tests.support.processes import Server, together
 
+pytestmark = pytest.mark.slow
+
 CHATS, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 
 

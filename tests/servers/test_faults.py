@@ -63,7 +63,7 @@ def test_killed_engine(platform):
         server.assert_gone()
 
 
-@platforms("serve")
+@platforms()
 def test_paused_engine(platform):
     # The prefill as a whole takes longer than the timeout, and is no stall.
     prefill = {"prompt": "word " * 2200, "max_new_tokens": 1}
@@ -90,7 +90,7 @@ def test_sigterm_gives_a_grace_period(platform):
         server.assert_gone()
 
 
-@platforms("cog")
+@platforms()
 def test_sigkill_leaves_no_process(platform):
     with worker() if platform == "runpod" else Server(platform, "--port", "0") as server:
         server.core.suspend()  # Not even one that can't notice.
@@ -106,6 +106,7 @@ def test_port_in_use(command):
     assert "Address already in use" in done.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("command", "arguments", "cause"),
     [
@@ -114,7 +115,7 @@ def test_port_in_use(command):
             ["run", "Hi"],
             '{"kv_cache_memory_bytes": 900000000000000}',
             "memory",
-            marks=[pytest.mark.small_model, pytest.mark.slow],
+            marks=pytest.mark.small_model,
         ),
     ],
 )

@@ -111,6 +111,7 @@ class TestInPython:
             engine.generate(Request(**ASK, images=[__file__]))
 
 
+@pytest.mark.slow
 def test_each_client_and_listed_hosts():
     fetch(VISION)
     with (
@@ -155,6 +156,7 @@ def test_each_client_and_listed_hosts():
         }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("runner", RUNNERS)
 def test_cog_describes_a_picture(runner):
     fetch(VISION)

@@ -112,6 +112,7 @@ class TestOnHttp:
         assert (slow["response"], other["response"]) == (expected("poet"), expected("pirate"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("runner", RUNNERS)
 def test_cog_answers_from_an_adapter(runner, adapters, expected):
     """A batch holds only two of the three, so they take turns."""
@@ -123,6 +124,7 @@ def test_cog_answers_from_an_adapter(runner, adapters, expected):
         assert cog.predict_text(models.MIX | CHAT | {"prompt": "Say hello.", "lora": "poet"}) == expected("poet")
 
 
+@pytest.mark.slow
 def test_an_adapter_with_its_own_tokenizer_on_an_awq_base(adapters, tmp_path):
     dequantised = write_awq(tmp_path / "awq")
     adapter = copy_adapter(adapters["pirate"], tmp_path / "adapter")

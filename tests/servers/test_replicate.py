@@ -71,6 +71,7 @@ def outcomes(server, path, headers):
     return {name: server.wait_for(lambda inputs=inputs: send(inputs)) for name, inputs in cases.items()}
 
 
+@pytest.mark.slow
 @pytest.mark.small_model
 def test_cogs_server_gives_the_same():
     with Server("cog", "--port", "0") as cog:
@@ -87,6 +88,7 @@ def test_cogs_server_gives_the_same():
             assert found[name]["status"] == status and found[name] == expected[name], name
 
 
+@pytest.mark.slow
 def test_a_prediction_that_nobody_waits_for_outlives_sigterm():
     scripted = [sys.executable, "-m", "benchmarks.scripted"]
     with webhooks() as (url, received):

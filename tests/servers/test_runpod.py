@@ -76,6 +76,7 @@ class TestSimpleHandler:
         server.assert_gone()
 
 
+@pytest.mark.slow
 class TestWorkerVllm:
     @pytest.fixture(scope="class")
     def server(self):

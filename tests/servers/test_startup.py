@@ -31,6 +31,7 @@ def long_tmpdir(tmp_path):
     return folder
 
 
+@pytest.mark.slow
 def test_check_passes_offline_and_its_report_has_no_secret(tmp_path):
     secrets = {"api_key": "hush", "engine_args": '{"hf_token": "hush"}'}
     with no_network() as variables:
@@ -58,6 +59,7 @@ def test_check_reports_a_start_that_fails(tmp_path):
     assert "HF_HUB_OFFLINE is set" in report["checks"]["start"]["error"]
 
 
+@pytest.mark.slow
 def test_cog_starts_in_a_read_only_folder_with_a_long_tmpdir(tmp_path, long_tmpdir):
     project = tmp_path / "project"
     project.mkdir()
@@ -70,6 +72,7 @@ def test_cog_starts_in_a_read_only_folder_with_a_long_tmpdir(tmp_path, long_tmpd
     assert sorted(path.name for path in project.iterdir()) == ["predict.py", "weights"]
 
 
+@pytest.mark.slow
 def test_a_vision_model_starts():
     models.fetch(VISION_MODEL)
     done = spout("run", "What is the capital of France?", "--temperature", "0", "--max-tokens", "9", model=VISION_MODEL)
@@ -92,6 +95,7 @@ def starting(**settings):
                 process.kill()
 
 
+@pytest.mark.slow
 def test_a_core_that_is_paused_while_it_loads_is_an_error_that_names_the_phase():
     with starting(stall_timeout=3, verbose=True) as (process, core, stderr):
         core.suspend()
@@ -115,6 +119,7 @@ def test_a_bad_template_ends_the_core_that_is_loading(tmp_path):
         assert stderr().splitlines()[-1].startswith("spout: SPOUT_TEMPLATE: the chat template failed")
 
 
+@pytest.mark.slow
 @pytest.mark.small_model
 def test_a_failed_start_ends_with_its_cause_when_verbose():
     done = spout("run", "Hi", verbose=True, engine_args='{"kv_cache_memory_bytes": 900000000000000}')
@@ -123,8 +128,9 @@ def test_a_failed_start_ends_with_its_cause_when_verbose():
     assert last.startswith("spout: vLLM could not start while") and "memory" in last
 
 
+@pytest.mark.slow
 @pytest.mark.small_model
-@pytest.mark.parametrize("command", ["serve", pytest.param("cog", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("command", ["serve", "cog"])
 def test_a_dead_core_ends_with_its_cause_when_verbose(command):
     arguments = '{"worker_extension_cls": "tests.support.crash.Extension"}'
     with Server(command, "--port", "0", verbose=True, engine_args=arguments) as server:
@@ -134,9 +140,9 @@ def test_a_dead_core_ends_with_its_cause_when_verbose(command):
         assert server.log.splitlines()[-1] == "spout: The engine died: RuntimeError: a kernel failed"
 
 
-@pytest.mark.parametrize("times", [3, pytest.param(10, marks=pytest.mark.slow)])
-def test_a_closed_engine_leaves_nothing_behind(times, long_tmpdir):
-    command = [sys.executable, "-m", "tests.support.reopen", str(times)]
+@pytest.mark.slow
+def test_a_closed_engine_leaves_nothing_behind(long_tmpdir):
+    command = [sys.executable, "-m", "tests.support.reopen", "10"]
     done = subprocess.run(command, env=environment() | {"TMPDIR": str(long_tmpdir)}, capture_output=True, text=True)
     assert done.returncode == 0 and "Traceback" not in done.stderr, done.stderr
     first, *later = map(json.loads, done.stdout.splitlines())

@@ -2,6 +2,8 @@ import io
 import tracemalloc
 from types import SimpleNamespace
 
+import pytest
+
 from engine import Chunk, Settings, Stream, Summary
 from engine.frontends.cli.batch import records
 from engine.frontends.cli.main import _request_fields, build_parser
@@ -15,6 +17,7 @@ def test_side_by_side_wraps_into_bands():
     assert [cell.strip() for cell in lines[0].split("|")] == ["alpha 0", "alpha 0.5"] and "alpha 1" in lines
 
 
+@pytest.mark.slow
 def test_batch_memory_stays_flat():
     def answer(request):
         stream = Stream()

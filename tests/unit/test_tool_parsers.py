@@ -312,6 +312,7 @@ def test_smollm3_and_smollm2():
     assert start(hub_tokenizer("SmolLM2-135M-Instruct")) == ("hermes", None)
 
 
+@pytest.mark.slow
 def test_a_start_imports_only_the_parser_that_it_chooses():
     program = (
         "import sys; from tests.unit.test_tool_parsers import *; start(byte_tokenizer(HERMES));"

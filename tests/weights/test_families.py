@@ -36,9 +36,8 @@ def write_tiny(family, folder):
     return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
 
 
-@pytest.mark.parametrize(
-    "family", [family if family == "qwen2" else pytest.param(family, marks=pytest.mark.slow) for family in FAMILIES]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("family", FAMILIES)
 def test_each_step_agrees_with_transformers(family, tmp_path):
     ids = list(range(500, 540))
     expected = write_tiny(family, tmp_path)(torch.tensor([ids])).logits[0].log_softmax(-1).detach()

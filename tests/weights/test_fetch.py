@@ -12,6 +12,7 @@ from tests.support.hub import COMMIT, UNNEEDED, files_of, hub
 from tests.support.processes import environment, spout, together, wait_for
 
 
+@pytest.mark.slow
 def test_a_fetch_survives_a_kill_and_a_rival_and_then_needs_no_hub(tmp_path):
     settings = {"model": "test/model", "revision": "v2", "cache_dir": tmp_path}
     with hub() as server:
@@ -61,6 +62,7 @@ def test_full_disk(tmp_path, monkeypatch):
 
 def test_fetch_bakes_an_adapter_with_its_base_and_prints_the_adapter(tmp_path):
     with hub() as server:
+        server.go_on.set()
         server.repos["test/pirate"] = files_of(write_adapter(tmp_path / "pirate", base_name="test/model"))
         done = spout("fetch", variables=server.variables, model="test/pirate", cache_dir=tmp_path)
     offline = {"HF_HUB_OFFLINE": "1"}

@@ -41,6 +41,7 @@ def test_four_bit(kind, tmp_path):
             assert linear_kernels(engine) in (["MacheteLinearKernel"], ["MarlinLinearKernel"])
 
 
+@pytest.mark.slow
 @cpu_only("needs sensible text")
 @pytest.mark.parametrize("runner", RUNNERS)
 def test_awq_streams_through_cog_with_the_network_off(runner, tmp_path):
@@ -102,6 +103,7 @@ def digests(folder):
     return {path.name: hashlib.sha256(path.read_bytes()).digest() for path in folder.iterdir()}
 
 
+@pytest.mark.slow
 @cpu_only("the tiny model converts before it can be killed")
 def test_exl2_converts_once_whatever_happens(tmp_path):
     source, cache = tmp_path / "exl2", tmp_path / "cache"
