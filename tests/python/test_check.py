@@ -28,6 +28,7 @@ def test_a_working_engine_passes(engine, name):
     assert run_check(lambda: PROBES[name](engine)).get("error") is None
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "target", "broken", "complaint"),
     [
@@ -52,6 +53,7 @@ def test_a_broken_part_fails(engine, monkeypatch, name, target, broken, complain
     assert complaint in run_check(lambda: PROBES[name](engine))["error"]
 
 
+@pytest.mark.slow
 def test_requests_that_take_turns_fail_the_batching_check(engine, monkeypatch):
     monkeypatch.setattr(engine, "_slots", FairQueue(1))
     assert "didn't share a batch" in run_check(lambda: PROBES["batching"](engine))["error"]

@@ -46,6 +46,7 @@ def image(project, tmp_path_factory):
     return install(wheel, tmp_path_factory.mktemp("image") / "env")
 
 
+@pytest.mark.slow
 def test_the_project_streams_with_its_own_defaults(project, image):
     with Server("cog", "--port", "0", command=[image / "spout"], folder=project, variables=BARE) as cog:
         inputs = cog.http.get("/openapi.json").json()["components"]["schemas"]["Input"]["properties"]

@@ -1,5 +1,6 @@
 """Real Chromium under Playwright, and the playground as a user works it."""
 
+import fcntl
 import os
 import shutil
 import subprocess
@@ -41,9 +42,12 @@ def find_chromium() -> str:
 def chromium() -> Iterator[Browser]:
     """Playwright keeps an event loop running in this thread, so close it before any test that calls `asyncio.run`."""
     expect.set_options(timeout=PATIENCE_MS)
+    with open(__file__) as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)  # Another pytest may be installing it.
+        program = find_chromium()
     with (
         sync_playwright() as playwright,
-        playwright.chromium.launch(executable_path=find_chromium(), args=_FLAGS) as browser,
+        playwright.chromium.launch(executable_path=program, args=_FLAGS) as browser,
     ):
         yield browser
 

@@ -12,8 +12,7 @@ from engine import Settings
 from engine.backend.vllm.environment import apply_environment
 from engine.weights.formats import read_quantization
 from tests.support import checkpoints
-
-from .agreement import cpu_only
+from tests.weights.agreement import cpu_only
 
 pytestmark = cpu_only("it would start CUDA in the process from which other tests fork")
 MLP = "model.layers.0.mlp"
