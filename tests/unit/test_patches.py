@@ -89,7 +89,7 @@ FAULTS = [
     ("cpu _sample_sparing_seeds", "v1/worker/gpu_model_runner.py", "_bookkeeping_sync", "gen.set_offset(", "get_state"),
     ("cpu _for_each_draft", "utils/cpu_triton_utils.py", "_expand_kernel_impl", "_ensure_int64(output)", "copy_"),
     (
-        "cpu _decline_float32",
+        "cpu _only_where_faster",
         "model_executor/kernels/linear/mixed_precision/cpu.py",
         "can_implement",
         "is_cpu()",

@@ -53,8 +53,11 @@ def _sample_sparing_seeds(runner: Any, *arguments: Any) -> Any:
         generators.update(aside)
 
 
-def _decline_float32(config: Any) -> Any:
-    return (False, "it has no float32 version") if config.act_type == torch.float32 else _can_implement(config)
+def _only_where_faster(config: Any) -> Any:
+    """Say whether vLLM's 4-bit kernel takes a layer. Without AMX, ours is faster at every batch size."""
+    if config.act_type == torch.bfloat16 and torch.cpu._is_amx_tile_supported():
+        return _can_implement(config)
+    return False, "it needs AMX and bfloat16 to be fast, and has no float32 version"
 
 
 def _for_each_draft(
@@ -76,7 +79,7 @@ ffi.lib._fntab["__dict__"] = {}
 # This can go once it declines, or has a build for AVX2 and float32.
 if not torch.cpu._is_avx512_bf16_supported():
     linear._POSSIBLE_KERNELS[PlatformEnum.CPU].clear()
-linear.CPUWNA16LinearKernel.can_implement = staticmethod(_decline_float32)
+linear.CPUWNA16LinearKernel.can_implement = staticmethod(_only_where_faster)
 for _config in (AutoAWQConfig, AutoGPTQConfig):
     _config.get_supported_act_dtypes = classmethod(lambda _: [torch.float32, torch.bfloat16, torch.float16])
 linear.register_linear_kernel(Int4Kernel, PlatformEnum.CPU)
