@@ -56,7 +56,7 @@ class TestOnHttp:
             mock.repos["acme/dora"] = files_of(copy_adapter(adapters["poet"], root / "dora", use_dora=True))
             flags = ("--port", "0", "--loras", loras, "--lora-sources", "acme/*", "--stall-timeout", "20")
             settings = {"model": models.small_folder(), "cache_dir": root / "cache"}
-            arguments = json.dumps({"served_model_name": SMALL})
+            arguments = json.dumps({"served_model_name": SMALL, "max_loras": 3})
             with Server("serve", *flags, variables=mock.variables, engine_args=arguments, **settings) as server:
                 server.hub = mock
                 yield server
@@ -67,6 +67,8 @@ class TestOnHttp:
 
     def test_adapters_and_the_base_share_a_batch_and_no_cache(self, server, expected):
         names = ["pirate", None, "sql", "acme/poet"] * 2
+        for name in ("pirate", "sql", "acme/poet"):  # Fills every slot, as a wrong but empty one would change nothing.
+            self.generate(server, lora=name, max_new_tokens=1)
         with server.events("/generate/", ENDLESS | {"lora": "pirate", "stream": True}) as endless:
             next(endless)
             texts = together(lambda name: self.generate(server, lora=name)["response"], names)

@@ -87,6 +87,7 @@ FAULTS = [
         "intermediate_tensors",
     ),
     ("cpu _sample_sparing_seeds", "v1/worker/gpu_model_runner.py", "_bookkeeping_sync", "gen.set_offset(", "get_state"),
+    ("cpu _skipping_the_base", "lora/ops/torch_ops/lora_ops.py", "bgmv_expand_slice", "[lora_indices_tensor]", "-1"),
     ("cpu _for_each_draft", "utils/cpu_triton_utils.py", "_expand_kernel_impl", "_ensure_int64(output)", "copy_"),
     (
         "cpu _only_where_faster",

@@ -16,7 +16,7 @@ from vllm.v1.sample import rejection_sampler
 from vllm.v1.worker.cpu_model_runner import CPUModelRunner
 from vllm.v1.worker.cpu_worker import CPUWorker
 
-from . import eager, speed
+from . import eager, lora, speed
 from .kernels import Int4Kernel, Int8Config
 
 _compile_or_warm_up = CPUWorker.compile_or_warm_up_model
@@ -88,4 +88,5 @@ register_quantization_config(Int8Config.get_name())(Int8Config)
 CPUWorker.compile_or_warm_up_model = _warm_up
 CPUModelRunner.sample_tokens = _sample_sparing_seeds
 rejection_sampler.expand_batch_to_tokens = _for_each_draft
+lora.install()
 speed.install()
