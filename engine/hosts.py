@@ -11,6 +11,17 @@ REDIRECTS = (301, 302, 303, 307, 308)
 _HOST = re.compile(r"[\w.:-]+", re.ASCII)
 
 
+def parse_url(address: str) -> "URL":
+    """Raises `ValueError` for an address that isn't valid."""
+    from yarl import URL
+
+    try:
+        # Normalising the escapes of a signed URL would break its signature.
+        return URL(address, encoded=bool(re.fullmatch(r"[!-~]+", address)))
+    except IndexError:  # yarl's answer to brackets before an empty host.
+        raise ValueError("the URL has no host") from None
+
+
 def is_allowed(url: "URL", allowed_hosts: Sequence[str]) -> bool:
     """An entry is `host` or `*.domain`, with `:port` where that isn't the scheme's own."""
     if url.scheme not in ("http", "https") or not url.raw_host or not _HOST.fullmatch(url.raw_host):

@@ -4,12 +4,11 @@ import asyncio
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from ..hosts import REDIRECTS, is_allowed
+from ..hosts import REDIRECTS, is_allowed, parse_url
 from ..limits import MAX_IMAGE_SECONDS, MAX_REDIRECTS, check_image_bytes
 
 if TYPE_CHECKING:
     from aiohttp import ClientResponse
-    from yarl import URL
 
 # A compressed reply could grow without bound, and some hosts refuse a client that doesn't name itself.
 _HEADERS = {"Accept": "image/*", "Accept-Encoding": "identity", "User-Agent": "spout"}
@@ -28,7 +27,7 @@ async def download(address: str, allowed_hosts: Sequence[str], used: int, deadli
 
     try:
         # The object that is checked is the one that is fetched, so two parsers can't disagree about its host.
-        url = _parse(address)
+        url = parse_url(address)
         async with (
             asyncio.timeout_at(deadline),
             aiohttp.ClientSession(headers=_HEADERS, auto_decompress=False) as session,
@@ -41,7 +40,7 @@ async def download(address: str, allowed_hosts: Sequence[str], used: int, deadli
                 async with session.get(url, allow_redirects=False) as response:
                     if response.status not in REDIRECTS or "Location" not in response.headers:
                         return await _read(response, used)
-                    url = url.join(_parse(response.headers["Location"]))
+                    url = url.join(parse_url(response.headers["Location"]))
         raise ImageError(f"redirects more than {MAX_REDIRECTS} times")
     except TimeoutError:
         raise ImageError(f"didn't arrive within the limit of {MAX_IMAGE_SECONDS} s for a request's images") from None
@@ -49,13 +48,6 @@ async def download(address: str, allowed_hosts: Sequence[str], used: int, deadli
         raise ImageError(f"could not be fetched ({type(error).__name__})") from None
     except ValueError:
         raise ImageError("has a URL that is not valid") from None
-
-
-def _parse(address: str) -> "URL":
-    from yarl import URL
-
-    # Normalising the escapes of a signed URL would break its signature.
-    return URL(address, encoded=address.isascii() and address.isprintable() and " " not in address)
 
 
 async def _read(response: "ClientResponse", used: int) -> bytes:

@@ -1,6 +1,7 @@
 """What a folder of weights holds, and whether a device can run it."""
 
 import json
+import os
 import re
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -123,7 +124,7 @@ def inspect(folder: Path, allow_pickle: bool = False) -> Checkpoint:
         raise SetupError(f"{folder} is not a folder. Point SPOUT_MODEL at the one that holds config.json.")
     names = [path.name for path in folder.iterdir()]
     files = [folder / name for name in weight_files(names, folder, str(folder), allow_pickle)]
-    if missing := [path.name for path in [folder / "config.json", *files] if not path.exists()]:
+    if missing := [path.name[:200] for path in [folder / "config.json", *files] if not os.path.exists(path)]:
         raise SetupError(f"{folder} lacks {', '.join(missing[:3])}. Copy or download the checkpoint again.")
     config = read_json(folder / "config.json")
     tensors = {name.rpartition(".")[2] for path in files if path.suffix == ".safetensors" for name in _tensors(path)}

@@ -75,7 +75,7 @@ def test_fuzz_a_checkpoints_configs_are_read_or_refused(folder, files):
     check_checkpoint(folder, files)
 
 
-@pytest.mark.parametrize("value", [None, "x", [[]], {"a": 1}])
+@pytest.mark.parametrize("value", [None, "x", pytest.param("x" * 300, id="long"), [[]], {"a": 1}])
 def test_fuzz_each_value_of_a_checkpoints_configs_can_be_of_another_kind(folder, value):
     for files in CHECKPOINTS:
         for path in paths(files):

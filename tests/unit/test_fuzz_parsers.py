@@ -67,6 +67,7 @@ def test_fuzz_a_value_that_is_typed_as_json_comes_back(list_name, strings, json_
 
 
 @given(urls)
+@example("http://[]@/")
 @example("http://a.test@b.test/")
 @example("http://b.test\\@a.test/")
 def test_fuzz_only_a_listed_host_is_allowed(address):
@@ -80,6 +81,7 @@ def test_fuzz_only_a_listed_host_is_allowed(address):
 
 
 @given(urls)
+@example("http://[]@/")
 def test_fuzz_an_image_url_is_refused_when_no_host_is_listed(address):
     with patch("aiohttp.ClientSession.get", side_effect=AssertionError("It was fetched.")):
         assert isinstance(loaded(address), RequestError)

@@ -4,7 +4,6 @@ import asyncio
 import hmac
 import json
 import logging
-import re
 import secrets
 import time
 from base64 import b64encode
@@ -15,7 +14,7 @@ import aiohttp
 from yarl import URL
 
 from ...errors import RequestError
-from ...hosts import REDIRECTS, is_allowed
+from ...hosts import REDIRECTS, is_allowed, parse_url
 from ...limits import MAX_REDIRECTS
 from .prediction import Prediction
 from .submission import Envelope, Event
@@ -119,9 +118,7 @@ class Webhooks:
     def _checked(self, address: str, verb: str, previous: URL | None = None) -> URL:
         """The object that is checked is the one that is called, so two parsers can't disagree about its host."""
         try:
-            # Normalising the escapes of a signed URL would break its signature.
-            url = URL(address, encoded=bool(re.fullmatch(r"[!-~]+", address)))
-            url = previous.join(url) if previous else url
+            url = previous.join(parse_url(address)) if previous else parse_url(address)
             if url.scheme not in ("http", "https") or not url.host:
                 raise ValueError
             if is_allowed(url, self._allowed_hosts):
