@@ -11,7 +11,7 @@ from typing import Any
 
 from playwright.sync_api import Browser, Locator, Page, expect, sync_playwright
 
-from .processes import run
+from .processes import run, wait_for
 
 _NAMES = ("chromium", "chromium-browser", "google-chrome")
 # Chromium calls its makers at every start unless it is told not to.
@@ -97,9 +97,9 @@ class Playground:
         dialog.get_by_role("tab", name=language).click()
         self.page.evaluate("navigator.clipboard.writeText('')")
         dialog.locator(".primary").click()
-        expect(dialog.locator(".primary")).to_have_text("Copied")
+        copied = wait_for(lambda: self.page.evaluate("navigator.clipboard.readText()"))
         self.page.keyboard.press("Escape")
-        return self.page.evaluate("navigator.clipboard.readText()")
+        return copied
 
 
 @contextmanager

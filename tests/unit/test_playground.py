@@ -203,9 +203,17 @@ def test_markdown(user: Playground, script: Script) -> None:
     answer = user.wait()
     for selector, text in {"strong": "Bold", "p code": "<i>", "ol[start='3']": "third", "td[align=right]": "b"}.items():
         expect(answer.locator(selector)).to_have_text(text)
-    answer.locator("figcaption", has_text="python").get_by_role("button").click()
-    expect(answer.get_by_text("Copied")).to_be_visible()
-    assert user.page.evaluate("navigator.clipboard.readText()") == code
+    copy, clock = answer.locator("figcaption", has_text="python").get_by_role("button"), user.page.clock
+    clock.install(time=0)
+    clock.pause_at(3600)
+    for _ in range(2):  # The first click's timer must not cut the second one's label short.
+        user.page.evaluate("navigator.clipboard.writeText('')")
+        copy.click()
+        assert wait_for(lambda: user.page.evaluate("navigator.clipboard.readText()")) == code
+        clock.run_for(1000)
+        expect(copy).to_have_text("Copied")
+    clock.run_for(1000)
+    expect(copy).to_have_text("Copy")
 
 
 def test_output_stays_text(open_page: Open, serve: Serve, script: Script) -> None:

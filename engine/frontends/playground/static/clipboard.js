@@ -4,6 +4,7 @@ import { button, element } from "./dom.js";
 
 export function copyButton(getText, className) {
   const node = button("Copy", copy, className);
+  let reset;
   async function copy() {
     const text = getText();
     try {
@@ -12,7 +13,8 @@ export function copyButton(getText, className) {
     } catch {
       node.textContent = copyBySelecting(text, node) ? "Copied" : "Couldn't copy";
     }
-    setTimeout(() => (node.textContent = "Copy"), 1500);
+    clearTimeout(reset);
+    reset = setTimeout(() => (node.textContent = "Copy"), 1500);
   }
   return node;
 }
