@@ -124,6 +124,7 @@ def inspect(folder: Path, allow_pickle: bool = False) -> Checkpoint:
         raise SetupError(f"{folder} is not a folder. Point SPOUT_MODEL at the one that holds config.json.")
     names = [path.name for path in folder.iterdir()]
     files = [folder / name for name in weight_files(names, folder, str(folder), allow_pickle)]
+    # `Path.exists` would raise on a name from the index that is too long for a file.
     if missing := [path.name[:200] for path in [folder / "config.json", *files] if not os.path.exists(path)]:
         raise SetupError(f"{folder} lacks {', '.join(missing[:3])}. Copy or download the checkpoint again.")
     config = read_json(folder / "config.json")

@@ -97,6 +97,8 @@ class Playground:
         dialog.get_by_role("tab", name=language).click()
         self.page.evaluate("navigator.clipboard.writeText('')")
         dialog.locator(".primary").click()
+        expect(dialog.locator(".primary")).to_have_text("Copied")
+        # That label may be left from an earlier copy.
         copied = wait_for(lambda: self.page.evaluate("navigator.clipboard.readText()"))
         self.page.keyboard.press("Escape")
         return copied

@@ -1,12 +1,8 @@
 """vLLM's LoRA arithmetic on a CPU, as the worker patches it."""
 
-from importlib import import_module
-
 import pytest
 import torch
 
-from engine import Settings
-from engine.backend.vllm.environment import apply_environment
 from tests.weights.agreement import cpu_only
 
 pytestmark = cpu_only("it patches vLLM's CPU worker")
@@ -14,9 +10,7 @@ pytestmark = cpu_only("it patches vLLM's CPU worker")
 
 @pytest.mark.parametrize("is_prefill", [False, True])
 @pytest.mark.parametrize("layer", ["linear", "embedding", "logits"])
-def test_each_token_gets_its_own_adapter_and_the_base_gets_none(layer, is_prefill):
-    apply_environment(Settings(), "cpu")
-    import_module("engine.backend.vllm.cpu.worker")
+def test_each_token_gets_its_own_adapter_and_the_base_gets_none(cpu_worker, layer, is_prefill):
     from vllm.lora.layers import LoRAMapping
     from vllm.lora.punica_wrapper.punica_cpu import PunicaWrapperCPU
 

@@ -1,15 +1,11 @@
 """The CPU kernel, against torch on the same weights dequantised."""
 
-from importlib import import_module
-
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from engine import Settings
 from engine.backend.vllm.cpu.matrix import PackedMatrix
-from engine.backend.vllm.environment import apply_environment
 from tests.weights.agreement import cpu_only
 
 
@@ -58,14 +54,12 @@ def test_shapes_that_would_read_past_the_weights_are_refused():
 @cpu_only("it patches vLLM's CPU worker")
 @pytest.mark.parametrize("amx", [False, True])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
-def test_vllms_four_bit_kernel_is_chosen_only_with_amx_and_bfloat16(amx, dtype, monkeypatch):
-    apply_environment(Settings(), "cpu")
-    worker = import_module("engine.backend.vllm.cpu.worker")
+def test_vllms_four_bit_kernel_is_chosen_only_with_amx_and_bfloat16(cpu_worker, amx, dtype, monkeypatch):
     from vllm.scalar_type import scalar_types
 
-    linear = worker.linear
-    kernels = [linear.CPUWNA16LinearKernel, worker.Int4Kernel]
-    monkeypatch.setitem(linear._POSSIBLE_KERNELS, worker.PlatformEnum.CPU, kernels)
+    linear = cpu_worker.linear
+    kernels = [linear.CPUWNA16LinearKernel, cpu_worker.Int4Kernel]
+    monkeypatch.setitem(linear._POSSIBLE_KERNELS, cpu_worker.PlatformEnum.CPU, kernels)
     monkeypatch.setattr(torch.cpu, "_is_amx_tile_supported", lambda: amx)
     layer = linear.MPLinearLayerConfig((128, 64), (128, 64), scalar_types.uint4, dtype, 128, True)
     assert linear.choose_mp_linear_kernel(layer) is kernels[0 if amx and dtype == torch.bfloat16 else 1]

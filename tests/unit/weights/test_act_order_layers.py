@@ -8,8 +8,6 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from engine import Settings
-from engine.backend.vllm.environment import apply_environment
 from engine.weights.formats import read_quantization
 from tests.support import checkpoints
 from tests.weights.agreement import cpu_only
@@ -20,9 +18,7 @@ WIDTH, INNER = checkpoints.TINY["hidden_size"], checkpoints.TINY["intermediate_s
 
 
 @pytest.fixture(scope="module", autouse=True)
-def act_order():
-    apply_environment(Settings(), "cpu")
-    import_module("engine.backend.vllm.cpu.worker")
+def act_order(cpu_worker):
     return import_module("engine.backend.vllm.act_order")
 
 

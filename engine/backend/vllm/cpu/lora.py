@@ -1,7 +1,7 @@
 """Keep adapters away from the base model's requests, on a CPU.
 
-vLLM marks their tokens with slot -1, which its CPU functions read as the last slot. So beside any request that has an
-adapter, they would get the adapter in that slot. This can go once those functions skip -1, as the GPU's kernels do.
+vLLM gives a token with no adapter the slot -1, which its CPU functions read as the last slot. In a batch with any
+adapter, such a token would get that slot's adapter. This can go once they skip -1, as the GPU's kernels do.
 """
 
 from collections.abc import Callable
