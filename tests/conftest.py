@@ -22,9 +22,16 @@ def pytest_configure(config):
     signal.signal(signal.SIGINT, signal.default_int_handler)
     for name in [name for name in os.environ if name.startswith("SPOUT_") and name != "SPOUT_DEVICE"]:
         del os.environ[name]
+    # transformers' threads would otherwise spin on the cores that an engine needs.
+    os.environ.setdefault("GOMP_SPINCOUNT", "5000")
     if config.getoption("--default-model"):
         models.SETTINGS.clear()
         models.SETTINGS["model"] = DEFAULT_MODELS[installed_device()]
+
+
+def pytest_collection_modifyitems(items):
+    """The shared engines keep every core busy, so they come last, when `tests/unit` no longer runs beside them."""
+    items.sort(key=lambda item: item.path.parent.name in ("http", "python"))
 
 
 def pytest_runtest_setup(item):
