@@ -1,5 +1,3 @@
-from functools import cache
-
 import pytest
 import torch
 from prometheus_client import REGISTRY
@@ -14,7 +12,6 @@ LONG = {"prompt": "The sea was calm and grey that morning. " * 16 + "Describe th
 MIXED = SHORT | {"mix_prompt": LONG["prompt"], "temperature": 0, "max_new_tokens": 10}
 
 
-@cache
 def reference(alpha):
     return decode(mix_reference(prompt_ids(SHORT), prompt_ids(LONG), alpha, 10))
 

@@ -1,9 +1,11 @@
 """The test model, and transformers as the reference for it."""
 
 import json
+import pickle
 import shutil
 import tempfile
-from functools import cache
+from copy import deepcopy
+from functools import cache, wraps
 from importlib.resources import files
 from pathlib import Path
 
@@ -80,6 +82,19 @@ def load_small():
 reference_model = cache(load_small)
 
 
+def remembered(work):
+    """As `cache`, for lists and tensors. Each front end and each runner asks for the same references."""
+    results = {}
+
+    @wraps(work)
+    def recall(*arguments, **options):
+        if (key := pickle.dumps((arguments, options))) not in results:
+            results[key] = work(*arguments, **options)
+        return deepcopy(results[key])
+
+    return recall
+
+
 def prompt_ids(fields):
     tokenizer = smol_tokenizer()
     if fields.get("prompt_template") == "{prompt}":
@@ -99,6 +114,7 @@ def already_answered():
     return RAW | {"prompt": chat + "The capital of France is Paris.", "temperature": 0}
 
 
+@remembered
 def generate(ids, count, **options):
     import torch
 
@@ -119,6 +135,7 @@ def assert_greedy(text, fields):
     assert text == _greedy[key]
 
 
+@remembered
 def mix_reference(first, second, alpha, count, allowed=None):
     """Greedy mixing, written plainly on transformers."""
     import torch
@@ -175,6 +192,7 @@ def assert_one_chat(text, prompt_token_ids, token_ids, logprobs, usage):
     assert torch.allclose(torch.tensor(logprobs), reference_logprobs(ids + answer)[1][-len(answer) :], atol=1e-3)
 
 
+@remembered
 def reference_logprobs(ids):
     """For each token but the first: the log-probabilities of the whole vocabulary, and its own."""
     import torch
