@@ -127,6 +127,16 @@ def test_cog_answers_from_an_adapter(runner, adapters, expected):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("runner", RUNNERS)
+def test_cog_keeps_the_base_apart_when_every_slot_is_full(runner, adapters, expected):
+    loras = json.dumps({name: adapters[name] for name in ("pirate", "poet")})
+    with cog_on(runner, {"max_loras": 2}, loras=loras, max_model_len=256) as cog:
+        for names in (["pirate", "poet"], ["", "pirate", "poet", ""], [""]):
+            texts = together(lambda name: cog.predict_text(CHAT | {"lora": name}), names)
+            assert texts == [expected(name or None) for name in names]
+
+
+@pytest.mark.slow
 def test_an_adapter_with_its_own_tokenizer_on_an_awq_base(adapters, tmp_path):
     dequantised = write_awq(tmp_path / "awq")
     adapter = copy_adapter(adapters["pirate"], tmp_path / "adapter")
