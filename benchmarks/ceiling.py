@@ -2,6 +2,8 @@
 
 import asyncio
 import json
+import secrets
+import statistics
 import sys
 import tempfile
 import time
@@ -19,6 +21,8 @@ VARIABLES = {"SPOUT_MODEL": "HuggingFaceTB/SmolLM2-135M-Instruct"}  # For its to
 STOPS = ["\nUser:", "###", "</s>", "the end"]
 LENGTHS = (1000, 10_000)
 WEBHOOK_RATE = 500
+HISTORIES = (40, 400)  # In messages, each of about 70 tokens.
+MESSAGE = "The keeper climbed the stairs, lit the lamp, and wrote down that the sea was calm. " * 3 + "Then he slept. "
 
 
 async def _webhook_rate(server: Running, tokens: int) -> float:
@@ -47,11 +51,25 @@ async def _webhook_rate(server: Running, tokens: int) -> float:
     return received / seconds
 
 
+async def _first_tokens_of_a_chat(server: Running, count: int) -> list[float]:
+    """Seconds for a history that the server has not seen, and for that chat's next turn."""
+    name, roles = secrets.token_hex(2), ("user", "assistant")
+    messages = [{"role": roles[n % 2], "content": f"{name} {n}. {MESSAGE}"} for n in range(count)]
+    return [
+        (await ask(server, "0", 1, prompt_template="", messages=history)).first_token
+        for history in (messages[:-2], messages)
+    ]
+
+
 async def _round(server: Running) -> dict[str, float]:
     wave = await asyncio.gather(*(ask(server, "0", 2000, stop=STOPS) for _ in range(64)))
     figures = {"tokens/s, 64 streams": rate(wave, 2000)}
     for tokens in LENGTHS:
         figures[f"µs a token, {tokens:,} tokens"] = 1e6 / rate([await ask(server, "0", tokens, stop=STOPS)], tokens)
+    for count in HISTORIES:
+        chats = [await _first_tokens_of_a_chat(server, count) for _ in range(11)]
+        for turn, seconds in zip(("new", "next turn"), zip(*chats, strict=True), strict=True):
+            figures[f"first token ms, {count} messages, {turn}"] = 1000 * statistics.median(seconds)
     for tokens in LENGTHS if server.peer.protocol == "cog" else ():
         figures[f"webhook kB/s, {tokens:,} tokens"] = await _webhook_rate(server, tokens) / 1000
     return figures

@@ -3,6 +3,7 @@
 import io
 import json
 import resource
+import secrets
 import sys
 import time
 
@@ -30,7 +31,8 @@ def _bodies() -> dict[str, str]:
         cases[f"{400 * scale:,} kB of control tokens"] = {"prompt": "<|im_end|>" * 40_000 * scale}
         cases[f"{1000 * scale:,} messages"] = {"messages": _turns(1000 * scale)}
     deep = {"100,000 levels": "[" * 100_000}
-    return deep | {name: json.dumps({"prompt": "Hi"} | fields, separators=(",", ":")) for name, fields in cases.items()}
+    usual = {"prompt": "Hi", "cache_salt": secrets.token_hex()}  # So that no round finds an earlier one's ids.
+    return deep | {name: json.dumps(usual | fields, separators=(",", ":")) for name, fields in cases.items()}
 
 
 async def _refuse(server: Running, body: str) -> dict[str, float]:

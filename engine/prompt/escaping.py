@@ -14,7 +14,8 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
-_SHORT_CHARACTERS = 1000
+from .encoder import Encoder
+
 _MARKER = f"spout{secrets.token_hex(8)}"
 
 
@@ -68,7 +69,10 @@ class TextEscaper:
         return text + _MARKER if trimmed != text and self._begins_control(text) else text
 
     def _begins_control(self, text: str) -> bool:
-        return any(text[-length:] in self._beginnings for length in range(1, min(len(text), self._longest) + 1))
+        end = text[len(text) - min(len(text), self._longest) :]
+        if self._beginnings.isdisjoint(end):  # Every string of a long chat comes here, and few have such a character.
+            return False
+        return any(end[start:] in self._beginnings for start in range(len(end)))
 
 
 class ThinkingGuard:
@@ -92,21 +96,24 @@ class ThinkingGuard:
 class Escaper(TextEscaper):
     def __init__(self, tokenizer: Tokenizer, controls: Collection[str]) -> None:
         super().__init__(controls)
-        self._tokenizer = tokenizer
+        self._tokenizer, self._control_texts = tokenizer, controls
 
     def encode(self, text: str) -> list[int]:
-        tokenizer = self._unmarking_tokenizer if _MARKER in text else self._tokenizer
-        # The batch call releases the GIL, so a huge prompt doesn't freeze other streams. But it wakes a thread pool.
-        if len(text) <= _SHORT_CHARACTERS:
-            return list(tokenizer.encode(text, add_special_tokens=False).ids)
-        return list(tokenizer.encode_batch_fast([text], add_special_tokens=False)[0].ids)
+        return self.encoder_for(text).encode(text)
+
+    def encoder_for(self, text: str) -> Encoder:
+        return self._unmarking_encoder if _MARKER in text else self._plain_encoder
 
     @cached_property
-    def _unmarking_tokenizer(self) -> Tokenizer:
+    def _plain_encoder(self) -> Encoder:
+        return Encoder(self._tokenizer, self._control_texts)
+
+    @cached_property
+    def _unmarking_encoder(self) -> Encoder:
         spec = json.loads(self._tokenizer.to_str())
         delete = {"type": "Replace", "pattern": {"String": _MARKER}, "content": ""}
         spec["normalizer"] = {"type": "Sequence", "normalizers": [delete, *filter(None, [spec["normalizer"]])]}
         for token in spec["added_tokens"]:
             if self._controls.fullmatch(token["content"]):
                 token["normalized"] = False
-        return Tokenizer.from_str(json.dumps(spec))
+        return Encoder(Tokenizer.from_str(json.dumps(spec)), self._control_texts)

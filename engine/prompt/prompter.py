@@ -134,9 +134,9 @@ class Prompter:
         """The ids of a request's whole prompt, however long it is."""
         return self._prompt(request, request.messages or [], place).ids
 
-    def encode(self, text: str, add_bos: bool = True) -> list[int]:
+    def encode(self, text: str, add_bos: bool = True, cache_salt: str | None = None) -> list[int]:
         """Tokenise rendered text, with exactly one BOS if the model wants one."""
-        ids = self._escaper.encode(text)
+        ids = self._escaper.encoder_for(text).encode_cached(text, cache_salt)
         return ids if not add_bos or self._bos is None or ids[:1] == [self._bos] else [self._bos, *ids]
 
     def encode_continuation(self, text: str) -> list[int]:
@@ -174,7 +174,7 @@ class Prompter:
             text, phase, prefix = text + self._prefix(request), Phase.ANSWER, []
         else:
             prefix = self.encode_continuation(self._escaper.escape(request.answer_prefix or ""))
-        ids, images = self.encode(text, request.add_special_tokens), None
+        ids, images = self.encode(text, request.add_special_tokens, request.cache_salt), None
         if sources and place:
             ids, images = self._place_images(text, ids, sources, place)
         return _Prompt(ids + prefix, phase, len(prefix), sources, images)
