@@ -60,7 +60,8 @@ def pretend_driver(image, tmp_path_factory):
     """A folder with an NVML that reports pretend cards, and a libcuda that fails every call."""
     folder = tmp_path_factory.mktemp("driver")
     libraries = list(image.python.parents[1].glob("lib/*/site-packages/vllm/**/*.so"))
-    names = set(re.findall(r"\bcu[A-Z]\w+", run("nm", "--dynamic", "--undefined-only", *libraries))) | {"cuInit"}
+    names = set(re.findall(r"\bcu[A-Z]\w+", run("nm", "--dynamic", "--undefined-only", *libraries)))
+    names |= {"cuInit", "cuDeviceGetCount"}  # These are called through ctypes.
     (folder / "cuda.c").write_text("".join(f"int {name}(void) {{ return 100; }}\n" for name in names))
     for name, code in (("libcuda", folder / "cuda.c"), ("libnvidia-ml", Path(__file__).with_name("pretend_nvml.c"))):
         run("gcc", "-shared", "-fPIC", f"-Wl,-soname,{name}.so.1", "-o", folder / f"{name}.so.1", code)
