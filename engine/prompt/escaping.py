@@ -70,7 +70,8 @@ class TextEscaper:
 
     def _begins_control(self, text: str) -> bool:
         end = text[len(text) - min(len(text), self._longest) :]
-        if self._beginnings.isdisjoint(end):  # Every string of a long chat comes here, and few have such a character.
+        # A shortcut for long chats: few strings have a control token's first character this near their end.
+        if self._beginnings.isdisjoint(end):
             return False
         return any(end[start:] in self._beginnings for start in range(len(end)))
 
