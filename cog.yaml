@@ -1,6 +1,6 @@
 build:
   gpu: true
-  # Without this, Cog silently picks 11.8. vLLM 0.32's wheels are built for 13.0.
+  # Without this, Cog silently picks 11.8. vLLM's wheels are built for 13.0.
   cuda: "13.0"
   python_version: "3.12"
   sdk_version: "0.23.1"

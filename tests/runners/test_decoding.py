@@ -9,7 +9,7 @@ from tests.support import models
 from tests.support.models import CHAT, HEAL, decode, prompt_ids
 from tests.support.processes import together
 
-pytestmark = pytest.mark.small_model
+pytestmark = [pytest.mark.small_model, pytest.mark.each_vllm]
 # The interpreter takes about a second for each token.
 SHORT = {"max_new_tokens": 6}
 MIX = CHAT | SHORT | {"prompt": "Describe the sea.", "mix_prompt": "Describe a desert.", "mix_alpha": 0.5}

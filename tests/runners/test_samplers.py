@@ -8,7 +8,7 @@ from tests.support import models
 from tests.support.models import RAW, decode, prompt_ids
 from tests.support.processes import together
 
-pytestmark = pytest.mark.small_model
+pytestmark = [pytest.mark.small_model, pytest.mark.each_vllm]
 COUNT = RAW | {"prompt": "one two three four five, one two three four five, one", "temperature": 0, "max_new_tokens": 4}
 
 

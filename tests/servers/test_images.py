@@ -17,7 +17,7 @@ from engine.errors import ContextLengthError
 from tests.support.models import fetch
 from tests.support.pictures import ONE_TILE, VISION, data_url, disc, image_part, reference_answer
 from tests.support.processes import Server, spout, together
-from tests.support.runners import RUNNERS, cog_on
+from tests.support.runners import INTERPRETED, offline_cog
 
 RED, BLUE = disc("red"), disc("blue")
 QUESTION = "What colour is the circle?"
@@ -156,13 +156,12 @@ def test_each_client_and_listed_hosts():
         }
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("runner", RUNNERS)
-def test_cog_describes_a_picture(runner):
+@pytest.mark.each_vllm
+def test_cog_describes_a_picture():
     fetch(VISION)
-    guarded = runner == "V2"  # One server for each way of fetching.
+    guarded = INTERPRETED  # One server for each way of fetching.
     settings = {"allowed_hosts": "photos.example.com"} if guarded else {}
-    with photo_host() as photos, cog_on(runner, ARGUMENTS, model=VISION, max_model_len=256, **settings) as cog:
+    with photo_host() as photos, offline_cog(ARGUMENTS, model=VISION, max_model_len=256, **settings) as cog:
         texts = together(lambda image: cog.predict_text(ASK | {"images": [data_url(image)]}), [RED, BLUE])
         assert [text.strip() for text in texts] == [reference_answer(one, QUESTION)[2].strip() for one in (RED, BLUE)]
         # All the weight is on the second prompt, whose picture comes earlier than the first's.

@@ -13,7 +13,7 @@ from tests.support.checkpoints import write_awq
 from tests.support.hub import files_of, hub
 from tests.support.models import ENDLESS, SMALL, decode, prompt_ids, smol_tokenizer
 from tests.support.processes import Server, together
-from tests.support.runners import RUNNERS, cog_on
+from tests.support.runners import offline_cog
 
 pytestmark = pytest.mark.small_model
 CHAT = models.CHAT | {"max_new_tokens": 5}
@@ -114,12 +114,11 @@ class TestOnHttp:
         assert (slow["response"], other["response"]) == (expected("poet"), expected("pirate"))
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("runner", RUNNERS)
-def test_cog_answers_from_an_adapter(runner, adapters, expected):
+@pytest.mark.each_vllm
+def test_cog_answers_from_an_adapter(adapters, expected):
     """A batch holds only two of the three, so they take turns."""
     others = json.dumps({name: adapters[name] for name in ("pirate", "poet")})
-    with cog_on(runner, {"max_loras": 2}, model=adapters["sql"], loras=others, max_model_len=256) as cog:
+    with offline_cog({"max_loras": 2}, model=adapters["sql"], loras=others, max_model_len=256) as cog:
         names = ["", "pirate", "poet", "pirate"]
         texts = together(lambda name: cog.predict_text(CHAT | {"lora": name}), names)
         assert texts == [expected(name or "sql") for name in names]
@@ -127,10 +126,10 @@ def test_cog_answers_from_an_adapter(runner, adapters, expected):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("runner", RUNNERS)
-def test_cog_keeps_the_base_apart_when_every_slot_is_full(runner, adapters, expected):
+@pytest.mark.each_vllm
+def test_cog_keeps_the_base_apart_when_every_slot_is_full(adapters, expected):
     loras = json.dumps({name: adapters[name] for name in ("pirate", "poet")})
-    with cog_on(runner, {"max_loras": 2}, loras=loras, max_model_len=256) as cog:
+    with offline_cog({"max_loras": 2}, loras=loras, max_model_len=256) as cog:
         for names in (["pirate", "poet"], ["", "pirate", "poet", ""], [""]):
             texts = together(lambda name: cog.predict_text(CHAT | {"lora": name}), names)
             assert texts == [expected(name or None) for name in names]

@@ -5,10 +5,11 @@ import re
 import pytest
 
 from engine import Engine, Request
+from engine.backend.vllm.cpu import has_v1_runner
 from tests.support import models
 from tests.support.models import HEAL, MIX, RAW, assert_greedy
 from tests.support.processes import Server, together
-from tests.support.runners import cog_on
+from tests.support.runners import offline_cog
 
 pytestmark = pytest.mark.small_model
 VERSE = "The keeper climbed the stairs, cleaned the great lens, and lit the lamp at dusk.\n"
@@ -54,7 +55,8 @@ def test_every_answer_is_the_one_without_speculation(speculation, unguessed):
     assert len(set(unguessed)) > 10
 
 
-@pytest.mark.slow
+@pytest.mark.each_vllm
+@pytest.mark.skipif(has_v1_runner(), reason="the test above covers it")
 @pytest.mark.parametrize("speculation", ["ngram", models.SETTINGS["model"]], ids=["ngram", "draft"])
 def test_the_same_on_the_gpus_runner(speculation):
     count = COPY | {"prompt": "one two three four five, one two three four five, one", "max_new_tokens": 5}
@@ -64,12 +66,12 @@ def test_the_same_on_the_gpus_runner(speculation):
     sampled.append(sampled[0] | {"min_p": 0.2})
     extras = [{}, mix, {"dry_multiplier": 100}, {"answer_prefix": " tw", "token_healing": True}]
     extras += [{"logit_bias": {str(four): -100}}, *sampled]
-    with cog_on("V2", {"max_num_seqs": 16}, max_model_len=128, speculation=speculation) as cog:
+    with offline_cog({"max_num_seqs": 16}, max_model_len=128, speculation=speculation) as cog:
         plain, mixed, dry, healed, biased, *seeded = together(lambda extra: cog.predict_text(count | extra), extras)
     assert_greedy(plain, count)
     assert_greedy(mixed, count | {"prompt": mix["mix_prompt"]})
     assert_greedy(" tw" + healed, count)
     assert not dry.startswith(" two") and biased.startswith(" two three") and "four" not in biased
-    with cog_on("V2", {"max_num_seqs": 16}, max_model_len=128, speculation="off") as cog:
+    with offline_cog({"max_num_seqs": 16}, max_model_len=128, speculation="off") as cog:
         assert together(lambda extra: cog.predict_text(count | extra), sampled) == seeded
     assert len(set(seeded)) > 2

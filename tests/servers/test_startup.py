@@ -41,7 +41,7 @@ def test_check_passes_offline_and_its_report_has_no_secret(tmp_path):
     assert done.returncode == 0 and report["ok"], done.stdout + done.stderr
     assert report["checks"].keys() >= PROBES.keys() and "hush" not in text + done.stdout
     assert list(report["startup_seconds"]) == list(PHASES) and report["tokens_per_second"]["one_stream"] > 0
-    assert report["engine"]["runner"] in ("V1", "V2") and report["engine"]["linear_kernels"]
+    assert "model_runner" in report["engine"]["runner"] and report["engine"]["linear_kernels"]
     for section in ("versions", "hardware", "startup_seconds", "engine", "tokens_per_second"):
         assert all(name in done.stdout for name in report[section])
 

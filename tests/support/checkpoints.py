@@ -132,30 +132,41 @@ def write_gptq(folder, model=None, act_order=False, group=GROUP, bits=4):
 
 
 def write_compressed_tensors(folder, model=None, act_order=False):
-    """Quantised, packed and dequantised by the compressed-tensors library."""
+    """Quantised, packed and dequantised by the compressed-tensors library.
+
+    Its newer releases can't write act-order, so it gets each layer's inputs sorted by group, and they are put back.
+    """
     from compressed_tensors.compressors import ModelCompressor
+    from compressed_tensors.compressors.pack_quantized.helpers import pack_to_int32, unpack_from_int32
     from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config, fake_quantize
     from compressed_tensors.quantization.utils import calculate_qparams
 
     weights = {"num_bits": 4, "type": "int", "symmetric": False, "strategy": "group", "group_size": GROUP}
-    weights["actorder"] = "group" if act_order else None
     config = QuantizationConfig(config_groups={"all": {"targets": ["Linear"], "weights": weights}}, ignore=["lm_head"])
     model = model or load_base()
     quantised = deepcopy(model)
     apply_quantization_config(quantised, config)
+    g_idxs = {name: _g_idx(model, name, GROUP) for name in linear_layers(model) if act_order}
     for name, layer in linear_layers(quantised).items():
-        ordered, g_idx = layer.weight, None
-        if act_order:
-            layer.weight_g_idx.data = g_idx = _g_idx(quantised, name, GROUP)
-            ordered = ordered[:, g_idx.argsort()]
-        groups, scheme = ordered.reshape(layer.out_features, -1, GROUP), layer.quantization_scheme.weights
+        order = g_idxs[name].argsort() if act_order else slice(None)
+        layer.weight.data = layer.weight[:, order]
+        groups, scheme = layer.weight.reshape(layer.out_features, -1, GROUP), layer.quantization_scheme.weights
         scale, zero = calculate_qparams(groups.amin(2), groups.amax(2), scheme)
         layer.weight_scale.data, layer.weight_zero_point.data = scale, zero
-        model.get_submodule(name).weight.copy_(fake_quantize(layer.weight, scale, zero, scheme, g_idx=g_idx))
+        model.get_submodule(name).weight[:, order] = fake_quantize(layer.weight, scale, zero, scheme)
     compressor = ModelCompressor.from_pretrained_model(quantised, quantization_format="pack-quantized")
     compressor.compress_model(quantised)
-    save(folder, model, {name: layer.state_dict() for name, layer in linear_layers(quantised).items()}, {})
+    packed = {name: layer.state_dict() for name, layer in linear_layers(quantised).items()}
+    for name, g_idx in g_idxs.items():
+        values = unpack_from_int32(packed[name]["weight_packed"], 4, model.get_submodule(name).weight.shape)
+        packed[name] |= {"weight_packed": pack_to_int32(values[:, g_idx.argsort().argsort()], 4), "weight_g_idx": g_idx}
+    save(folder, model, packed, {})
     compressor.update_config(folder)
+    if act_order:
+        saved = json.loads((folder / "config.json").read_text())
+        (scheme,) = saved["quantization_config"]["config_groups"].values()
+        scheme["weights"]["actorder"] = "group"
+        (folder / "config.json").write_text(json.dumps(saved))
     return model
 
 

@@ -1,36 +1,26 @@
-"""A worker extension that lets the V2 model runner sample under Triton's interpreter, scheduled as on a GPU."""
-
-from vllm.platforms.cpu import CpuPlatform
-from vllm.v1.engine.core import EngineCore
-from vllm.v1.sample.ops import topk_topp_sampler
-
-from engine.backend.vllm.cpu.worker import Extension
-
-__all__ = ["Extension"]
-
-# This is the one kernel that the interpreter can't run.
-topk_topp_sampler.apply_top_k_top_p_triton = topk_topp_sampler.apply_top_k_top_p_pytorch
-
-_configure = CpuPlatform.check_and_update_config
+"""A vLLM plugin that lets the GPU's model runner work under Triton's interpreter, scheduled as on a GPU."""
 
 
-def _keep_async_scheduling(config):
-    wanted = config.scheduler_config.async_scheduling
-    _configure(config)
-    config.scheduler_config.async_scheduling = wanted
+def install():
+    from vllm.platforms.cpu import CpuPlatform
+    from vllm.v1.engine.core import EngineCore
+    from vllm.v1.sample.ops import topk_topp_sampler
 
+    # The older build's kernels lack this one, and the interpreter can't run the GPU's.
+    topk_topp_sampler.apply_top_k_top_p_cpu = topk_topp_sampler.apply_top_k_top_p_pytorch
+    configure, step = CpuPlatform.check_and_update_config, EngineCore.step_with_batch_queue
 
-CpuPlatform.check_and_update_config = staticmethod(_keep_async_scheduling)
+    def configure_as_on_a_gpu(config):
+        wanted = config.scheduler_config.async_scheduling
+        configure(config)
+        config.scheduler_config.async_scheduling = wanted
+        config.kernel_config.enable_jit_warmup = False  # The interpreter compiles nothing.
 
+    def announce_overlap(core):
+        if core.batch_queue and not vars(core).get("announced"):
+            core.announced = True
+            print("Steps overlap.", flush=True)
+        return step(core)
 
-_step_with_batch_queue = EngineCore.step_with_batch_queue
-
-
-def _announce_overlap(core):
-    if core.batch_queue and not vars(core).get("announced"):
-        core.announced = True
-        print("Steps overlap.", flush=True)
-    return _step_with_batch_queue(core)
-
-
-EngineCore.step_with_batch_queue = _announce_overlap
+    CpuPlatform.check_and_update_config = staticmethod(configure_as_on_a_gpu)
+    EngineCore.step_with_batch_queue = announce_overlap

@@ -1,20 +1,17 @@
-"""Cog's real server on either of vLLM's model runners, with the network off.
-
-A GPU uses the V2 runner, whose sampler is written in Triton. On a CPU, Triton's interpreter runs those kernels.
-"""
+"""Cog's real server with the network off. A test that is marked `each_vllm` runs it on both of vLLM's model runners."""
 
 import json
 import os
+import runpy
 import tempfile
 from contextlib import contextmanager
+from importlib.util import find_spec
 from pathlib import Path
-
-from engine.settings import installed_device
 
 from .models import ROOT
 from .processes import Server
 
-RUNNERS = ["V1", "V2"]
+INTERPRETED = "TRITON_INTERPRET" in os.environ
 SITE = ROOT / "tests/support/site"
 
 
@@ -27,15 +24,14 @@ def no_network():
 
 
 @contextmanager
-def cog_on(runner, engine_args=None, **settings):
+def offline_cog(engine_args=None, **settings):
     with no_network() as variables:
-        variables["VLLM_USE_V2_MODEL_RUNNER"] = str(RUNNERS.index(runner))
-        engine_args = dict(engine_args or {})
-        if runner == "V2" and installed_device() == "cpu":
-            variables["TRITON_INTERPRET"] = "1"
-            engine_args["worker_extension_cls"] = "tests.support.interpreted.Extension"
-        settings["engine_args"] = json.dumps(engine_args)
+        settings["engine_args"] = json.dumps(engine_args or {})
         with Server("cog", "--port", "0", variables=variables, verbose=True, **settings) as server:
-            assert ("Using V2 Model Runner" in server.log) == (runner == "V2")
+            assert f"LLM engine (v{version_of_vllm()})" in server.log
             yield server
-            assert ("Steps overlap." in server.log) == ("TRITON_INTERPRET" in variables)
+            assert ("Steps overlap." in server.log) == INTERPRETED
+
+
+def version_of_vllm():
+    return runpy.run_path(str(Path(find_spec("vllm").origin).with_name("_version.py")))["version"]

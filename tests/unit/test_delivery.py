@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs, FinishReason
 
-from engine.backend.vllm.cpu.ngram import guess
-from engine.backend.vllm.sampling.delivery import Delivery
+from engine.backend.vllm.cpu.v1.ngram import guess
+from engine.backend.vllm.patches.delivery import Delivery
 
 
 @pytest.mark.parametrize("seed", range(20))

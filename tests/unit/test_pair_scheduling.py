@@ -3,6 +3,7 @@
 import io
 import pickle
 import random
+import threading
 from collections import deque
 from copy import deepcopy
 from importlib import import_module
@@ -10,15 +11,18 @@ from types import SimpleNamespace
 from unittest.mock import patch
 from zlib import crc32
 
+import numpy as np
 import pytest
 
 from engine import Settings
+from engine.backend.vllm import cpu
 from engine.backend.vllm.environment import apply_environment
-from engine.backend.vllm.sampling.options import StepPlan
+from engine.backend.vllm.sampling.options import INTERVAL_KEY, StepPlan
 from engine.backend.vllm.startup import configure
 from engine.settings import installed_device
 from tests.support.models import small_folder
 
+pytestmark = pytest.mark.each_vllm
 BLOCK = 32
 LENGTHS = [1, 1, 2, 5, 31, 32, 33, 34, 64, 65, 90]
 
@@ -29,23 +33,36 @@ def config():
     return configure({"model": str(small_folder()), "max_model_len": 256, "block_size": BLOCK, "enforce_eager": True})
 
 
-def make_scheduler(config, asynchronous, blocks, budget, caching=True):
+def patches():
+    from engine.backend.vllm.patches.core import Patches
+
+    return cpu.patches() or Patches()
+
+
+def one_layers_cache(config, blocks):
     import torch
-    from vllm.v1.core.single_type_kv_cache_manager import register_all_kvcache_specs
-    from vllm.v1.kv_cache_interface import FullAttentionSpec, KVCacheConfig, KVCacheGroupSpec
+    from vllm.v1 import kv_cache_interface as kv
+    from vllm.v1.core import single_type_kv_cache_manager as managers
+
+    shape = {"block_size": BLOCK, "num_kv_heads": 1, "head_size": 1, "dtype": torch.float32}
+    if cpu.has_v1_runner():
+        managers.register_all_kvcache_specs(config)
+        return kv.KVCacheConfig(blocks, [], [kv.KVCacheGroupSpec(["layer"], kv.FullAttentionSpec(**shape))])
+    manager = kv.ManagerConfig(managers.FullAttentionManager, managers.FullAttentionManager.Params())
+    return kv.KVCacheConfig(blocks, [], [kv.KVCacheGroup({"layer": kv.AttentionSpec(**shape)}, manager, BLOCK)])
+
+
+def make_scheduler(config, asynchronous, blocks, budget, caching=True):
     from vllm.v1.structured_output import StructuredOutputManager
 
-    from engine.backend.vllm.sampling.scheduler import with_spout_scheduling
+    from engine.backend.vllm.patches.core import extend
 
     config = deepcopy(config)
     vars(config.scheduler_config).update(async_scheduling=asynchronous, max_num_batched_tokens=budget, max_num_seqs=8)
     vars(config.cache_config).update(num_gpu_blocks=1 + blocks, enable_prefix_caching=caching)
     config.model_config.skip_tokenizer_init = True
-    register_all_kvcache_specs(config)
-    spec = FullAttentionSpec(block_size=BLOCK, num_kv_heads=1, head_size=1, dtype=torch.float32)
-    cache = KVCacheConfig(1 + blocks, [], [KVCacheGroupSpec(["layer"], spec)])
-    scheduler = with_spout_scheduling(config.scheduler_config.get_scheduler_cls())
-    return scheduler(config, cache, StructuredOutputManager(config), BLOCK)
+    scheduler = extend(config.scheduler_config.get_scheduler_cls(), patches().scheduler)
+    return scheduler(config, one_layers_cache(config, 1 + blocks), StructuredOutputManager(config), BLOCK)
 
 
 def make_request(name, prompts, count):
@@ -55,8 +72,10 @@ def make_request(name, prompts, count):
     from vllm.v1.request import Request
 
     init_none_hash(sha256)
-    extra = {"spout": {"second_prompt": prompts[1]}} if prompts[1:] else None
-    params = SamplingParams(max_tokens=count, extra_args=extra)
+    extra = {"spout": {"second_prompt": prompts[1]}} if prompts[1:] else {}
+    # Some want log-probabilities, and the others' outputs are held back from between theirs.
+    logprobs = None if count % 3 == 1 else 0
+    params = SamplingParams(max_tokens=count, logprobs=logprobs, extra_args=extra | {INTERVAL_KEY: logprobs is None})
     return Request(name, prompts[0], params, None, block_hasher=get_request_block_hasher(BLOCK, sha256))
 
 
@@ -79,14 +98,14 @@ class Worker:
         self.cache, self.tokens, self.blocks = {}, {}, {}
 
     def run(self, step, requests):
-        from vllm.v1.outputs import ModelRunnerOutput
+        from vllm.v1.outputs import LogprobsLists, ModelRunnerOutput
 
         cached, computed = step.scheduled_cached_reqs, {}
         for new in step.scheduled_new_reqs:
             self.tokens[new.req_id] = list(requests[new.req_id].all_token_ids)
             self.blocks[new.req_id], computed[new.req_id] = list(new.block_ids[0]), new.num_computed_tokens
         for name, blocks, count in zip(cached.req_ids, cached.new_block_ids, cached.num_computed_tokens, strict=True):
-            if name in cached.resumed_req_ids:
+            if name in getattr(cached, "resumed_req_ids", ()):  # The newer vLLM sends it as a new request.
                 self.tokens[name], self.blocks[name] = list(cached.all_token_ids[name]), []
             self.blocks[name] += blocks[0] if blocks else []
             computed[name] = count
@@ -105,11 +124,26 @@ class Worker:
         for name, token in sampled.items():
             self.tokens[name].append(token)
         names = list(step.num_scheduled_tokens)
-        indices = {name: index for index, name in enumerate(names)}
-        return ModelRunnerOutput(names, indices, [[sampled[name]] if name in sampled else [] for name in names])
+        older = {"req_id_to_index": {name: index for index, name in enumerate(names)}} if cpu.has_v1_runner() else {}
+        column = np.array([[sampled.get(name, -1)] for name in names]).reshape(-1, 1)
+        return ModelRunnerOutput(
+            req_ids=names,
+            sampled_token_ids=[[sampled[name]] if name in sampled else [] for name in names],
+            logprobs=LogprobsLists(column, column, column[:, 0]),
+            **older,
+        )
 
     def slot(self, name, index):
         return self.blocks[name][index // BLOCK], index % BLOCK
+
+
+def tokens_with_logprobs(result, index):
+    """As vLLM's client reads them."""
+    if cpu.has_v1_runner():
+        rows = result.outputs[index].new_logprobs
+    else:
+        rows = result.packed_logprobs and result.packed_logprobs.slice_request(index)
+    return rows.logprob_token_ids[:, 0].tolist() if rows else []
 
 
 def play(scheduler, arrivals, cancels=None):
@@ -128,8 +162,11 @@ def play(scheduler, arrivals, cancels=None):
         in_flight.append((step, worker.run(step, scheduler.requests)))
         if len(in_flight) > scheduler.scheduler_config.async_scheduling:
             for result in scheduler.update_from_output(*in_flight.popleft()).values():
-                for output in result.outputs:
-                    answers[output.request_id] += output.new_token_ids
+                for index, output in enumerate(result.outputs):
+                    if output.request_id in answers:
+                        answers[output.request_id] += output.new_token_ids
+                        if arrivals[output.request_id][2] % 3 != 1:
+                            assert tokens_with_logprobs(result, index) == output.new_token_ids
         if len(answers) == len(arrivals) and not scheduler.requests:
             assert scheduler.get_kv_cache_usage() == 0 and not scheduler._pairs and not scheduler._tracked
             return answers
@@ -170,10 +207,11 @@ def test_a_pair_ends_where_the_cache_does_and_holds_up_nobody(config, asynchrono
 def test_a_worker_on_another_node_needs_no_spout(config):
     import cloudpickle
 
-    from engine.backend.vllm.sampling import hooks
+    from engine.backend.vllm.patches.executor import call_in_workers
 
     sent = []
-    hooks.install(SimpleNamespace(collective_rpc=lambda function: sent.append(cloudpickle.dumps(function))))
+    executor = SimpleNamespace(collective_rpc=lambda function: sent.append(cloudpickle.dumps(function)))
+    call_in_workers(executor, patches().hook_runner)
     scheduler = make_scheduler(config, False, 8, 32)
     scheduler.add_request(make_request("mix", [[1], [2]], 1))
     plan = scheduler.schedule().spout_plan
@@ -186,7 +224,14 @@ def test_a_worker_on_another_node_needs_no_spout(config):
     with patch("cloudpickle.cloudpickle.subimport", side_effect=import_module) as imports:
         install, received = (WithoutSpout(io.BytesIO(data)).load() for data in (*sent, pickle.dumps(plan)))
     assert not [call for call in imports.call_args_list if call.args[0].startswith("engine")]
-    assert install.__globals__["StepPlan"].unpack(*received).samples[0].options.second_prompt == [2]
+    plans = install.__globals__["follow_plans"].__globals__["StepPlan"]
+    assert plans.unpack(*received).samples[0].options.second_prompt == [2]
+
+
+def test_one_grammar_waits_for_no_other_however_few_the_cores(config):
+    threads = make_scheduler(config, False, 8, 32).structured_output_manager.executor
+    all_eight = threading.Barrier(8, timeout=30)
+    assert sorted(threads.map(lambda _: all_eight.wait(), range(8))) == list(range(8))
 
 
 @pytest.mark.parametrize("asynchronous", [False, True], ids=["sync", "async"])

@@ -75,7 +75,7 @@ def test_presence_and_frequency_count_only_the_answer():
 
 @pytest.mark.skipif(installed_device() != "cpu", reason="a change to the CPU worker")
 def test_the_cpu_workers_quick_filter_equals_vllms():
-    from engine.backend.vllm.cpu import speed
+    from engine.backend.vllm.cpu.v1 import speed
 
     logits = torch.randn(6, 3000, generator=torch.Generator().manual_seed(0)) * 3
     k, p = torch.tensor([1, 50, 1024, 2000, 3000, 3000]), torch.tensor([1, 0.95, 0.5, 0.9, 0.8, 1])

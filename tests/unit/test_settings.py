@@ -11,6 +11,7 @@ from engine.frontends.listening import bind
 from engine.frontends.runpod.inputs import simple_request, worker_vllm_settings
 from engine.weights.formats import Checkpoint
 
+pytestmark = pytest.mark.each_vllm
 MISTRAL = {"num_attention_heads": 32, "num_key_value_heads": 8, "hidden_size": 4096, "intermediate_size": 14336}
 AWQ = Checkpoint(Path("/m"), [Path("/m/model.safetensors")], MISTRAL, "awq", {"group_size": 128})
 
@@ -68,6 +69,22 @@ def test_float16_is_not_forced_on_a_family_that_vllm_refuses_in_it():
     for family in _FLOAT16_NOT_SUPPORTED_MODELS:
         checkpoint = replace(AWQ, config=MISTRAL | {"model_type": family})
         assert "dtype" not in engine_arguments(Settings(), checkpoint, Hardware("gpu", 1), False)
+
+
+@pytest.mark.parametrize("kind", ["awq", "gptq"])
+@pytest.mark.parametrize(
+    ("saved", "capability", "dtype"),
+    [
+        ({"torch_dtype": "bfloat16"}, (8, 0), None),
+        ({"text_config": MISTRAL | {"dtype": "bfloat16"}}, (9, 0), None),
+        ({"dtype": "bfloat16"}, (7, 5), "float16"),
+        ({"dtype": "float16"}, (9, 0), "float16"),
+        ({"dtype": "float32"}, (9, 0), "float16"),
+    ],
+)
+def test_a_quantised_model_keeps_bfloat16_where_the_card_has_it(kind, saved, capability, dtype):
+    checkpoint = replace(AWQ, format=kind, config=MISTRAL | saved)
+    assert engine_arguments(Settings(), checkpoint, Hardware("gpu", 1, capability), False).get("dtype") == dtype
 
 
 @pytest.mark.parametrize("concurrency", [1, 4, 64, 300])

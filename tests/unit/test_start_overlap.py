@@ -7,50 +7,53 @@ import threading
 
 import psutil
 import pytest
-from vllm.v1.engine import utils
 
 from engine.backend.vllm.overlap import start_beside
 from engine.weights.read_ahead import reading_ahead
 
 
-@pytest.fixture
-def cores_ready(monkeypatch):
-    """vLLM's wait for its cores ends when this is set."""
-    ready = threading.Event()
-    monkeypatch.setattr(utils, "wait_for_engine_startup", lambda: ready.wait(30))
-    return ready
-
-
-def test_the_work_begins_after_the_fork_and_before_the_cores_are_ready(cores_ready):
-    events, wait = [], utils.wait_for_engine_startup
+def test_the_work_begins_after_the_fork_and_before_the_cores_are_ready():
+    events, asked, worked = [], threading.Event(), threading.Event()
 
     def start():
+        assert asked.wait(30)
         events.append("forked")
-        utils.wait_for_engine_startup()
+        assert worked.wait(30)
         events.append("ready")
         return "client"
 
+    def cores_exist():
+        forked = "forked" in events
+        asked.set()
+        return forked
+
     def work():
         events.append("worked")
-        cores_ready.set()
+        worked.set()
         return "made"
 
-    assert start_beside(start, work, pytest.fail) == ("client", "made")
-    assert events == ["forked", "worked", "ready"] and utils.wait_for_engine_startup is wait
+    assert start_beside(start, work, cores_exist, pytest.fail) == ("client", "made")
+    assert events == ["forked", "worked", "ready"]
 
 
-def test_work_that_fails_ends_the_cores_and_is_the_cause(cores_ready):
+def test_work_that_fails_ends_the_cores_and_is_the_cause():
+    killed = threading.Event()
+
     def start():
-        utils.wait_for_engine_startup()
+        assert killed.wait(30)
         raise RuntimeError("The core was killed.")
 
     with pytest.raises(ZeroDivisionError):
-        start_beside(start, lambda: 1 / 0, cores_ready.set)
-    assert cores_ready.is_set()
+        start_beside(start, lambda: 1 / 0, lambda: True, killed.set)
+
+
+def test_a_start_that_fails_before_the_fork_is_the_cause():
+    with pytest.raises(ZeroDivisionError):
+        start_beside(lambda: 1 / 0, pytest.fail, lambda: False, pytest.fail)
 
 
 def test_the_work_is_done_where_vllm_forks_nothing():
-    assert start_beside(lambda: "client", lambda: "made", pytest.fail) == ("client", "made")
+    assert start_beside(lambda: "client", lambda: "made", lambda: False, pytest.fail) == ("client", "made")
 
 
 @pytest.mark.parametrize(("most", "expected"), [(2**30, 6 * 2**20), (4 * 2**20, 4 * 2**20)])
@@ -70,8 +73,8 @@ def test_reading_ahead_goes_through_the_files_up_to_its_bound(tmp_path, most, ex
 def test_vllms_web_api_is_imported_only_when_its_class_is_asked_about():
     program = """
 import sys
-from engine.backend.vllm.imports import import_vllm
-import_vllm()
+from engine.backend.vllm.startup import import_vllm
+import_vllm("cpu")
 assert "vllm.parser" not in sys.modules
 from vllm.v1.structured_output import ParserEngineReasoningAdapter as stand_in
 from vllm.parser.engine.adapters import ParserEngineReasoningAdapter as real

@@ -12,7 +12,7 @@ import torch
 from engine import Engine, Request
 from tests.support import checkpoints, models
 from tests.support.processes import environment, spout, together, wait_for
-from tests.support.runners import RUNNERS, cog_on
+from tests.support.runners import offline_cog
 
 from .agreement import ON_CPU, QUESTION, assert_agrees, cpu_only, gpu_only, largest_error, linear_kernels, start
 
@@ -41,14 +41,14 @@ def test_four_bit(kind, tmp_path):
             assert linear_kernels(engine) in (["MacheteLinearKernel"], ["MarlinLinearKernel"])
 
 
-@pytest.mark.slow
 @cpu_only("needs sensible text")
-@pytest.mark.parametrize("runner", RUNNERS)
-def test_awq_streams_through_cog_with_the_network_off(runner, tmp_path):
-    checkpoints.write_awq(tmp_path)
-    with cog_on(runner, model=tmp_path, dtype="") as cog:
+@pytest.mark.each_vllm
+def test_awq_streams_through_cog_with_the_network_off(tmp_path):
+    reference, ids = checkpoints.write_awq(tmp_path), models.prompt_ids(QUESTION)
+    answer = reference.generate(torch.tensor([ids]), max_new_tokens=QUESTION["max_new_tokens"], do_sample=False)
+    with offline_cog(model=tmp_path, dtype="float32") as cog:
         chunks = cog.stream_text(QUESTION)
-    assert len(chunks) > 1 and "Paris" in "".join(chunks)
+    assert len(chunks) > 1 and "Paris" in "".join(chunks) == models.decode(answer[0, len(ids) :])
 
 
 @pytest.mark.slow

@@ -1,11 +1,10 @@
 """Settings, a checkpoint and a device -> vLLM's engine arguments."""
 
-import os
-
 from ...limits import MAX_IMAGES, Json
 from ...settings import Settings
 from ...weights.fetch import Prepared
-from ...weights.formats import Checkpoint
+from ...weights.formats import Checkpoint, language_config
+from . import cpu
 from .cgroup import usable_memory
 from .environment import PARALLEL_SIZES
 from .hardware import Hardware
@@ -67,13 +66,12 @@ def _speculation_arguments(settings: Settings, prepared: Prepared, hardware: Har
         config |= {"method": "draft_model", "model": str(prepared.draft.folder)}
     elif settings.speculation != "ngram":
         return {}
-    elif hardware.device == "gpu" or os.environ.get("VLLM_USE_V2_MODEL_RUNNER") == "1":
+    elif hardware.device == "cpu" and (own := cpu.ngram_config()):
+        return {"speculative_config": own}
+    else:
         # Unlike `ngram`, it lets vLLM schedule the next step while this one runs.
         config |= {"method": "ngram_gpu", "prompt_lookup_min": 2, "prompt_lookup_max": 4}
-    else:
-        proposer = f"{__package__}.cpu.ngram.NgramProposer"
-        return {"speculative_config": {"method": "custom_class", "model": proposer, "num_speculative_tokens": 7}}
-    # A larger batch is bound by arithmetic, where checking a guess costs as much as writing the token.
+    # A larger batch is bound by arithmetic, where checking a draft token costs as much as writing the token.
     config["num_speculative_tokens_per_batch_size"] = [[1, 16, 3], [17, 17, 0]]
     return {"speculative_config": config}
 
@@ -94,14 +92,21 @@ def _graph_sizes(arguments: Json) -> Json:
 def _gpu_arguments(settings: Settings, checkpoint: Checkpoint, hardware: Hardware) -> Json:
     """vLLM chooses the kernels for attention and for quantised weights."""
     arguments: Json = {}
-    if checkpoint.format in ("awq", "gptq") and checkpoint.config.get("model_type") not in _OVERFLOW_FLOAT16:
-        arguments["dtype"] = "float16"  # That of their scales, whatever the config says.
+    if checkpoint.format in ("awq", "gptq") and not _needs_bfloat16(checkpoint, hardware):
+        arguments["dtype"] = "float16"  # That of their scales.
     if settings.quantization == "8bit":
         # Per-channel FP8 needs FP8 arithmetic; older cards get the weight-only Marlin kernel.
         arguments["quantization"] = "fp8_per_channel" if hardware.capability >= (8, 9) else "fp8_per_tensor"
     if not settings.engine_args.keys() & set(PARALLEL_SIZES):
         arguments["tensor_parallel_size"] = max(n for n in range(1, hardware.gpus + 1) if checkpoint.splits_into(n))
     return arguments
+
+
+def _needs_bfloat16(checkpoint: Checkpoint, hardware: Hardware) -> bool:
+    """A model that was trained in bfloat16 can have activations that overflow float16."""
+    configs = (checkpoint.config, language_config(checkpoint.config))
+    is_saved_so = any(config.get(key) == "bfloat16" for config in configs for key in ("dtype", "torch_dtype"))
+    return checkpoint.config.get("model_type") in _OVERFLOW_FLOAT16 or (is_saved_so and hardware.capability >= (8, 0))
 
 
 def _cpu_arguments(settings: Settings, checkpoint: Checkpoint, hardware: Hardware) -> Json:

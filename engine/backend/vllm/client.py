@@ -1,10 +1,11 @@
 """vLLM's `AsyncLLM`, reduced to what decoding needs, with a heartbeat."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Callable, Sequence
+from collections.abc import AsyncGenerator, Callable, Iterable, Sequence
 from contextlib import aclosing, suppress
 from hashlib import sha256
 from itertools import count
+from multiprocessing.process import BaseProcess
 from typing import Any
 
 from vllm import SamplingParams
@@ -25,6 +26,7 @@ from .grammar import GrammarCompiler
 from .logprobs import read_logprobs
 from .logs import EngineLog
 from .metrics import AnswerMetrics
+from .patches.executor import DESCRIPTION, PROGRESS
 from .sampling.options import extra_args
 
 _HEARTBEAT_SECONDS = 0.5
@@ -38,13 +40,20 @@ _NEED_OUR_SCHEDULER = (
 class VllmBackend:
     """A `Backend`. It is made on the engine's loop, and calls `on_failure` once if vLLM dies or stops answering."""
 
-    def __init__(self, llm: Any, log: EngineLog, stall_timeout: float, on_failure: Callable[[str], None]) -> None:
+    def __init__(
+        self,
+        llm: Any,
+        processes: Iterable[BaseProcess],
+        log: EngineLog,
+        stall_timeout: float,
+        on_failure: Callable[[str], None],
+    ) -> None:
         self.llm = llm
         self.context: int = llm.model_config.max_model_len
         self.takes_images = vision.takes_images(llm.renderer)
-        self.metrics = AnswerMetrics(llm) if llm.logger_manager else None
+        self.metrics = AnswerMetrics() if llm.logger_manager else None
         self.progress = 0
-        self.processes: list[Any] = getattr(llm.engine_core.resources.engine_manager, "processes", [])
+        self.processes = list(processes)
         self._vocabulary_size: int = llm.model_config.get_vocab_size()
         self._grammars = GrammarCompiler(llm.tokenizer)
         self._log = log
@@ -58,8 +67,8 @@ class VllmBackend:
             raise RequestError("images", f"can't be used: {self.llm.model_config.served_model_name} takes only text")
         parallel = self.llm.vllm_config.parallel_config
         if parallel.data_parallel_size_local < parallel.data_parallel_size or parallel.data_parallel_backend == "ray":
-            beside_guesses = ("min_p", "logit_bias") if self.llm.vllm_config.speculative_config else ()
-            for field in (*_NEED_OUR_SCHEDULER, *beside_guesses):
+            beside_drafts = ("min_p", "logit_bias") if self.llm.vllm_config.speculative_config else ()
+            for field in (*_NEED_OUR_SCHEDULER, *beside_drafts):
                 if getattr(request, field):
                     raise RequestError(field, "can't be served with data-parallel ranks on other nodes, or under Ray")
 
@@ -125,7 +134,7 @@ class VllmBackend:
 
     async def describe(self) -> Json:
         config = self.llm.vllm_config
-        return dict(await self.llm.engine_core.call_utility_async("describe_worker")) | {
+        return dict((await self.llm.collective_rpc(DESCRIPTION))[0]) | {
             "dtype": str(config.model_config.dtype).removeprefix("torch."),
             "context": self.context,
             "tensor_parallel_size": config.parallel_config.tensor_parallel_size,
@@ -217,7 +226,8 @@ class VllmBackend:
         on_failure(self._cause)
 
     async def _read_progress(self) -> None:
-        self.progress = sum(await self.llm.engine_core.call_utility_all_async("computed_tokens"))
+        """From every data-parallel rank, where `collective_rpc` would give the first one's."""
+        self.progress = sum(map(sum, await self.llm.engine_core.call_utility_all_async("collective_rpc", PROGRESS)))
 
     async def _wait_for_trouble(self, stall_timeout: float) -> str:
         # vLLM's `check_health` can replace this once it fails for a stalled core.

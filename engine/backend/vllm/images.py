@@ -1,5 +1,6 @@
 """Runs the model's own image processor, which vLLM holds."""
 
+import asyncio
 import time
 from collections.abc import Sequence
 from hashlib import sha256
@@ -27,8 +28,8 @@ def place_images(
     }
     try:
         # The usual cache counts on each prompt reaching the core, once and in order. Ours may be cut, or sent again.
-        work = renderer._mm_executor.submit(renderer.process_for_engine, prompt, time.time(), skip_mm_cache=True)
-        features = work.result()
+        # The async form runs the processor in vLLM's one thread for it, as some are not safe in two at once.
+        features = asyncio.run(renderer.process_for_engine_async(prompt, time.time(), skip_mm_cache=True))
     except (VLLMClientError, ValueError, RuntimeError) as error:
         cause = " ".join(str(error.__cause__ or error).split())
         raise RequestError("images", f"were refused by the model's image processor: {cause[:300]}") from None

@@ -1,54 +1,44 @@
 """Lets the front process work while vLLM's core loads. It can go once a client can be started without waiting."""
 
+import threading
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
-from unittest.mock import patch
-
-from vllm.renderers import hf
-from vllm.v1.engine import utils
 
 T = TypeVar("T")
+_POLL_SECONDS = 0.02
 
 
-def start_beside(start: Callable[[], Any], work: Callable[[], T], end_cores: Callable[[], object]) -> tuple[Any, T]:
+def start_beside(
+    start: Callable[[], Any], work: Callable[[], T], cores_exist: Callable[[], bool], end_cores: Callable[[], object]
+) -> tuple[Any, T]:
     """Call `start`, which makes vLLM's client, and `work` in a thread. If `work` fails, the start ends at once."""
-    wait, make_pool = utils.wait_for_engine_startup, hf.maybe_make_thread_pool
-    working: list[Future[T]] = []
-    tokenizers: list[Any] = []
+    ended, client = threading.Event(), None
 
-    def empty_pool(tokenizer: Any, _copies: int) -> None:
-        """vLLM would first copy the tokenizer twice, which is slow. It needs one copy, at the first request."""
-        tokenizers.append(make_pool(tokenizer, 0))
-
-    def all_work() -> T:
+    def work_after_the_fork() -> Any:
+        """A core that was forked later could inherit a lock that this thread holds."""
+        while not cores_exist() and not ended.wait(_POLL_SECONDS):
+            pass
+        if ended.is_set() and client is None:
+            return None
         try:
-            made = work()
-            for tokenizer in tokenizers:
-                tokenizer.convert_ids_to_tokens(0)
+            return work()
         except Exception:
             end_cores()
             raise
-        return made
 
-    def work_and_wait(*arguments: Any, **keywords: Any) -> None:
-        """By now the cores are forked, so they can't inherit a lock that the thread holds."""
-        working.append(thread.submit(all_work))
-        wait(*arguments, **keywords)
-
-    with (
-        ThreadPoolExecutor(1, "spout-start") as thread,
-        patch.object(utils, "wait_for_engine_startup", work_and_wait),
-        patch.object(hf, "maybe_make_thread_pool", empty_pool),
-    ):
+    with ThreadPoolExecutor(1, "spout-start") as thread:
+        working = thread.submit(work_after_the_fork)
         try:
             client = start()
         except Exception:
-            for future in working:
-                future.result()  # If it failed, that is what ended the cores.
+            ended.set()
+            working.result()  # If it failed, that is what ended the cores.
             raise
+        finally:
+            ended.set()  # Under Ray, the cores are not this process's children.
         try:
-            return client, working[0].result() if working else all_work()  # Under Ray, vLLM waits in another way.
+            return client, working.result()
         except Exception:
             client.shutdown(timeout=0)
             raise

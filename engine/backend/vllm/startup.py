@@ -21,14 +21,14 @@ import psutil
 from ...errors import SetupError, SpoutError
 from ...limits import Json
 from ...processes import fatal_signal, kill_with_descendants
-from ...settings import Settings, installed_device
+from ...settings import Device, Settings, installed_device
 from ...weights.fetch import Prepared, prepare
 from ...weights.read_ahead import reading_ahead
+from . import cpu
 from .arguments import engine_arguments
 from .cgroup import usable_memory
 from .environment import apply_environment, spans_hosts, temporary_sockets
 from .hardware import check_gpu, check_shared_memory, find_hardware
-from .imports import import_vllm
 from .logs import EngineLog
 from .phases import PHASES, Phases, StallDetector, work_done
 
@@ -87,11 +87,11 @@ class Startup:
                 check_gpu(find_hardware(device))  # Before a download of gigabytes.
             self.phases.enter("fetch")
             with ThreadPoolExecutor(1) as background:
-                checkpoint = prepare(settings, device, while_downloading=lambda: background.submit(import_vllm))
+                checkpoint = prepare(settings, device, while_downloading=lambda: background.submit(import_vllm, device))
             log.info("Loading %s on the %s.", settings.model_name, device.upper())
             self.phases.enter("imports")
             with reading_ahead(checkpoint.files, usable_memory() // 2):
-                import_vllm()
+                import_vllm(device)
             self.phases.enter("configure")
             arguments = engine_arguments(settings, checkpoint, find_hardware(device), metrics)
             made, backend = self._supervise(self._launch(arguments, checkpoint, with_tokenizer, on_failure))
@@ -119,9 +119,9 @@ class Startup:
         from vllm.v1.engine.async_llm import AsyncLLM
         from vllm.v1.executor import Executor
 
-        from . import patches
         from .client import VllmBackend
         from .overlap import start_beside
+        from .patches.core import Patches, install
 
         self._loop_clock = time.pthread_getcpuclockid(threading.get_ident())
         config = configure(arguments)
@@ -136,16 +136,23 @@ class Startup:
         full_context = config.model_config.max_model_len
 
         self.phases.enter("load")
-        patches.install(self._log.path)
+        install((installed_device() == "cpu" and cpu.patches()) or Patches(), self._log.path)
         gc.freeze()  # The collector would otherwise touch, and so copy, the pages that the fork shares.
         gc.enable()
         stats = not arguments["disable_log_stats"]
         start = partial(AsyncLLM, config, Executor.get_class(config), stats, log_requests=False)
-        llm, made = start_beside(start, make, lambda: kill_with_descendants(_vllm_processes() - self._earlier_cores))
-        backend = VllmBackend(llm, self._log, self._settings.stall_timeout, on_failure)
+        count = config.parallel_config.data_parallel_size_local
+        llm, made = start_beside(start, make, lambda: len(self._cores()) >= count, self._kill)
+        backend = VllmBackend(llm, self._cores(), self._log, self._settings.stall_timeout, on_failure)
         if backend.context < full_context:
             log.warning("Memory allows a context of %d tokens, not the model's %d.", backend.context, full_context)
         return made, backend
+
+    def _cores(self) -> list[BaseProcess]:
+        return [process for process in _vllm_processes() - self._earlier_cores if process.name.startswith("EngineCore")]
+
+    def _kill(self) -> None:
+        kill_with_descendants(_vllm_processes() - self._earlier_cores)
 
     def _supervise(self, launch: Coroutine[Any, Any, T]) -> T:
         """Wait for the launch, and end it if it stalls or the caller is interrupted."""
@@ -164,7 +171,7 @@ class Startup:
                         f"it made no progress for {self._settings.stall_timeout:g} s (SPOUT_STALL_TIMEOUT)."
                     )
         except BaseException:
-            kill_with_descendants(_vllm_processes() - others)
+            self._kill()
             raise
         self.phases.follow(self._log.text())
         return launching.result()
@@ -189,6 +196,12 @@ class Startup:
                 saved.write(text)
             message += f"\nIts log is in {saved.name}; SPOUT_VERBOSE=1 shows it as it runs."
         return SetupError(message)
+
+
+def import_vllm(device: Device) -> None:
+    if device == "cpu":
+        cpu.start_import()
+    import_module("vllm.v1.engine.async_llm")
 
 
 def _vllm_processes() -> set[BaseProcess]:

@@ -11,7 +11,7 @@ def describe_worker(worker: Any) -> Json:
 
     layers = list(worker.get_model().modules())
     return {
-        "runner": "V2" if worker.use_v2_model_runner else "V1",
+        "runner": type(worker.model_runner).__module__,
         "linear_kernels": sorted({kernel_name(layer) for layer in layers if isinstance(layer, LinearBase)}),
         "attention": sorted({layer.attn_backend.get_name() for layer in layers if hasattr(layer, "impl")}),
     }

@@ -7,7 +7,7 @@ from typing import Any
 import fastapi
 from fastapi.middleware.cors import CORSMiddleware
 from fastapi.responses import RedirectResponse, Response
-from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from prometheus_client import CONTENT_TYPE_LATEST, REGISTRY, generate_latest
 from pydantic import Field, create_model
 from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
@@ -159,9 +159,7 @@ def create_app(engine: Engine, openai: OpenAIRoute | None = None) -> fastapi.Fas
     @app.get("/metrics")
     async def metrics() -> Response:
         """vLLM's metrics, for Prometheus."""
-        if engine.model.metrics:
-            engine.model.metrics.catch_up()
-        return Response(generate_latest(), media_type=CONTENT_TYPE_LATEST)
+        return Response(generate_latest(engine.model.metrics or REGISTRY), media_type=CONTENT_TYPE_LATEST)
 
     for front_end in (responses, anthropic, replicate, playground):
         front_end.add_routes(app, engine, exchange)

@@ -1,9 +1,8 @@
-"""Runs at the start of every Python process that has this folder on its PYTHONPATH, before vLLM is imported."""
+"""Runs at the start of every Python process that has this folder on its PYTHONPATH."""
 
 import ipaddress
 import os
 import sys
-from types import SimpleNamespace
 
 
 def refuse_the_network(event, arguments):
@@ -26,9 +25,3 @@ def refuse_the_network(event, arguments):
 
 if "TEST_NETWORK_CALLS" in os.environ:
     sys.addaudithook(refuse_the_network)
-
-if os.environ.get("TRITON_INTERPRET") == "1":
-    from triton.backends import backends
-
-    # On a CPU, vLLM turns Triton off unless it has a backend of this name. The interpreter needs none.
-    backends["cpu"] = SimpleNamespace(compiler=None, driver=SimpleNamespace(is_active=lambda: False))

@@ -12,14 +12,14 @@ from engine.weights.formats import read_quantization
 from tests.support import checkpoints
 from tests.weights.agreement import cpu_only
 
-pytestmark = cpu_only("it would start CUDA in the process from which other tests fork")
+pytestmark = [pytest.mark.each_vllm, cpu_only("it would start CUDA in the process from which other tests fork")]
 MLP = "model.layers.0.mlp"
 WIDTH, INNER = checkpoints.TINY["hidden_size"], checkpoints.TINY["intermediate_size"]
 
 
 @pytest.fixture(scope="module", autouse=True)
 def act_order(cpu_worker):
-    return import_module("engine.backend.vllm.act_order")
+    return import_module("engine.backend.vllm.patches.act_order")
 
 
 @pytest.fixture(autouse=True)

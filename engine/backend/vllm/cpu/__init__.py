@@ -1,1 +1,43 @@
-"""Everything that only a CPU needs: patches to vLLM's CPU worker, and matrix kernels."""
+"""Everything that only a CPU needs: matrix kernels, and in `v1/` what its older vLLM needs.
+
+The tests also run the GPU's vLLM on a CPU. This folder is the only place that asks which of the two is installed.
+"""
+
+from functools import cache
+from importlib.util import find_spec
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from ....limits import Json
+
+if TYPE_CHECKING:
+    from ..patches.core import Patches
+
+
+@cache
+def has_v1_runner() -> bool:
+    """It reads the disk, as importing vLLM takes seconds."""
+    spec = find_spec("vllm")
+    return bool(spec and spec.origin and (Path(spec.origin).parent / "v1/worker/cpu_model_runner.py").exists())
+
+
+def start_import() -> None:
+    if has_v1_runner():
+        from .v1.imports import import_without_web_api
+
+        import_without_web_api()
+
+
+def patches() -> "Patches | None":
+    """None where the GPU's fit."""
+    if not has_v1_runner():
+        return None
+    from .v1.patches import PATCHES
+
+    return PATCHES
+
+
+def ngram_config() -> Json | None:
+    """None where the GPU's fits."""
+    config = {"method": "custom_class", "model": f"{__name__}.v1.ngram.NgramProposer", "num_speculative_tokens": 7}
+    return config if has_v1_runner() else None

@@ -8,17 +8,22 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from vllm.lora.ops.torch_ops import lora_ops
-from vllm.lora.punica_wrapper import punica_cpu
+
+from ..patches.target import Target, check
 
 Expand = Callable[..., None]
+_MODULES = ("ops.torch_ops.lora_ops", "punica_wrapper.punica_cpu")
+_PARAMETERS = "inputs, lora_b_weights, output_tensor, lora_indices_tensor, ..."
 
 
 def install() -> None:
     for name in ("bgmv_expand", "bgmv_expand_slice"):
-        expand = _skipping_the_base(getattr(lora_ops, name))
-        for module in (lora_ops, punica_cpu):
-            setattr(module, name, expand)
+        # Check both first, as the second module would import the first one's replacement.
+        targets = [Target(f"vllm.lora.{module}:{name}", _PARAMETERS) for module in _MODULES]
+        check(targets)
+        expand = _skipping_the_base(targets[0].get())
+        for target in targets:
+            target.set(expand)
 
 
 def _skipping_the_base(expand: Expand) -> Expand:

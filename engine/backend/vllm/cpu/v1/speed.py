@@ -1,28 +1,33 @@
-"""Changes to vLLM 0.32's CPU worker that are for speed alone. Each can go once vLLM is as quick without it."""
+"""Changes to the CPU worker that are for speed alone. Each can go once vLLM is as quick without it."""
 
 import ctypes
 from typing import Any
 
 import torch
-from vllm.model_executor.layers import utils as layer_utils
 from vllm.model_executor.layers.quantization import auto_awq
-from vllm.v1.sample import rejection_sampler, sampler
-from vllm.v1.sample.ops import topk_topp_sampler
 
-from .kernels import pack_as_half
+from ...patches.target import Target, check
+from ..kernels import pack_as_half
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
-_dispatch_dense = layer_utils.dispatch_cpu_unquantized_gemm
-_repack_by_unpacking = auto_awq._convert_awq_to_standard_format
-_filter_by_sorting = topk_topp_sampler.apply_top_k_top_p
+_DISPATCH = Target("vllm.model_executor.layers.utils:dispatch_cpu_unquantized_gemm", "layer, remove_weight")
+_REPACK = Target(f"{auto_awq.__name__}:_convert_awq_to_standard_format", "layer, w_q_name, w_zp_name, size_bits")
+_FILTERS = [
+    Target(f"vllm.v1.sample.{module}:apply_top_k_top_p", "logits, k, p")
+    for module in ("ops.topk_topp_sampler", "rejection_sampler")
+]
+_COUNT = Target("vllm.v1.sample.sampler:batched_count_greater_than", "x, values")
+_dispatch_dense, _repack_by_unpacking, _filter_by_sorting = _DISPATCH.get(), _REPACK.get(), _FILTERS[0].get()
 
 
 def install() -> None:
-    layer_utils.dispatch_cpu_unquantized_gemm = _dispatch_half
-    auto_awq._convert_awq_to_standard_format = _repack_awq
-    topk_topp_sampler.apply_top_k_top_p = rejection_sampler.apply_top_k_top_p = _filter_top
-    sampler.batched_count_greater_than = _count_greater
+    check([*_FILTERS, _COUNT])
+    _DISPATCH.set(_dispatch_half)
+    _REPACK.set(_repack_awq)
+    for target in _FILTERS:
+        target.set(_filter_top)
+    _COUNT.set(_count_greater)
 
 
 def keep_buffers() -> None:

@@ -1,4 +1,4 @@
-"""Act-order checkpoints, which vLLM 0.32 refuses on every device. Importing this module makes it load them.
+"""Act-order checkpoints, which vLLM refuses on every device. Importing this module makes it load them.
 
 With act-order, the inputs that share a scale are scattered, and `g_idx` names each input's group. Sorted by it, the
 weights are an ordinary grouped matrix that any kernel takes, if the activations are put in the same order.
@@ -20,8 +20,8 @@ from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tenso
 )
 from vllm.model_executor.models.utils import WeightsMapper
 
-from ...limits import Json
-from ...weights.formats import act_order_schemes, has_act_order
+from ....limits import Json
+from ....weights.formats import act_order_schemes, has_act_order
 
 
 def reorder_rows(words: torch.Tensor, order: torch.Tensor, bits: int) -> torch.Tensor:

@@ -12,11 +12,8 @@ class _DeferredAdapter(type):
         return isinstance(value, getattr(import_module(_ADAPTERS), _ADAPTER))
 
 
-def import_vllm() -> None:
-    """vLLM's core imports its whole web API for one `isinstance`, so a stand-in for that class puts the import off.
-
-    This can go once vLLM imports the class where it uses it.
-    """
+def import_without_web_api() -> None:
+    """vLLM's core imports its whole web API for one `isinstance`, so a stand-in for that class puts the import off."""
     import_module("vllm.config")
     stand_in = ModuleType(_ADAPTERS)
     setattr(stand_in, _ADAPTER, _DeferredAdapter(_ADAPTER, (), {}))
@@ -26,4 +23,3 @@ def import_vllm() -> None:
     finally:
         if sys.modules[_ADAPTERS] is stand_in:
             del sys.modules[_ADAPTERS]
-    import_module("vllm.v1.engine.async_llm")

@@ -1,4 +1,4 @@
-"""Fast paths through vLLM 0.32's layers, for a CPU in eager mode, where Python takes half of a small step.
+"""Fast paths through vLLM's layers, for a CPU in eager mode, where Python takes half of a small step.
 
 Each gives what the layer's own `forward` does, with the choices that never change made once. A layer that is
 unusual in any way keeps its own. They can go once vLLM compiles a model for a CPU in seconds, not minutes.

@@ -6,12 +6,12 @@ Both halves must compute their last token in the same step, as that is where the
 2. If vLLM preempts one half, or schedules only one to its end, both are preempted and their pending tokens dropped.
 3. A pair that can't go on although it has the whole KV cache to itself ends with `length`.
 
-It also drops guesses that a request can't take, and passes each step's outputs through `Delivery`.
+It also drops the draft tokens that a request can't take, and passes each step's outputs through `Delivery`.
 
 This can go once vLLM has classifier-free guidance, or another way to schedule requests as a group.
 """
 
-from copy import copy
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from time import monotonic
 from typing import Any
@@ -19,12 +19,11 @@ from typing import Any
 from vllm import SamplingParams
 from vllm.v1.core.sched.interface import PauseState
 from vllm.v1.core.sched.scheduler import Scheduler
-from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs, FinishReason
+from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs
 from vllm.v1.request import Request, RequestStatus
 
+from ..sampling.options import INTERVAL_KEY, Sample, SamplerOptions, StepPlan
 from .delivery import Delivery
-from .options import INTERVAL_KEY, Sample, SamplerOptions, StepPlan
-from .speculation import takes_guesses_on_v1
 
 _STATS_SECONDS = 0.1
 
@@ -52,15 +51,15 @@ class Tracked:
     announced: int = -1  # How often it had been preempted when the worker was last sent its options.
 
 
-class SpoutScheduler(Scheduler):
-    """Mixed into whichever scheduler vLLM would use, by `with_spout_scheduling`."""
+class PairScheduler(Scheduler):
+    """A subclass for each version of vLLM calls `hold_last_token` and `needs_two_tokens` where that version decides."""
 
     def __init__(self, *arguments: Any, **keywords: Any) -> None:
         super().__init__(*arguments, **keywords)
         self._tracked: dict[str, Tracked] = {}
         self._pairs: dict[str, Pair] = {}  # By the id of each half.
         self._broken: dict[Pair, None] = {}
-        self._too_large: list[str] = []
+        self._endings: dict[str, RequestStatus] = {}  # Requests to end with the next outputs.
         self._delivery = Delivery()
         self._stats_due = 0.0
         self._closed_step = -1  # The step in which no more requests are admitted.
@@ -68,6 +67,8 @@ class SpoutScheduler(Scheduler):
         if self.num_spec_tokens and self.dynamic_sd_lookup is None:
             # The same number of drafts, but vLLM then doesn't pad a new request's last token with empty ones.
             self.dynamic_sd_lookup = [self.num_spec_tokens] * (self.max_num_running_reqs + 1)
+        # vLLM has one thread for grammars to every two cores, so on a small host one schema would wait for another's.
+        self.structured_output_manager.executor = ThreadPoolExecutor(self.max_num_running_reqs)
 
     def add_request(self, request: Any) -> None:
         if interval := (request.sampling_params.extra_args or {}).get(INTERVAL_KEY):
@@ -86,10 +87,6 @@ class SpoutScheduler(Scheduler):
             super().add_request(half)
 
     def schedule(self, *arguments: Any, **keywords: Any) -> Any:
-        if self.num_spec_tokens and not self.use_v2_model_runner:
-            for request in self.running:
-                if not takes_guesses_on_v1(request.sampling_params):
-                    request.spec_token_ids = []
         for tracked in self._tracked.values():
             if tracked.options.on_every_token:  # Speculation would sample several tokens without these options.
                 tracked.request.spec_token_ids = []
@@ -102,15 +99,21 @@ class SpoutScheduler(Scheduler):
             output.spout_plan = self._plan(output).pack()
         return output
 
-    def update_from_output(self, *arguments: Any, **keywords: Any) -> Any:
-        followers = {pair.follower.request_id for pair in self._pairs.values()}
-        results = super().update_from_output(*arguments, **keywords)
-        if followers:
-            for result in results.values():
-                result.outputs = [output for output in result.outputs if output.request_id not in followers]
-        while self._too_large:
-            for request in self.finish_requests(self._too_large.pop(), RequestStatus.FINISHED_LENGTH_CAPPED):
-                ending = EngineCoreOutput(request.request_id, [], finish_reason=FinishReason.LENGTH)
+    def update_from_output(self, scheduler_output: Any, model_runner_output: Any) -> Any:
+        """The followers' outputs stay in. vLLM's client ignores those of a request that it doesn't know."""
+        results = super().update_from_output(scheduler_output, model_runner_output)
+        self._forget_finished()
+        return self.edit_outputs(results)
+
+    def finish_requests(self, request_ids: Any, finished_status: Any) -> Any:
+        finished = super().finish_requests(request_ids, finished_status)
+        self._forget_finished()
+        return finished
+
+    def edit_outputs(self, results: dict[int, Any]) -> dict[int, Any]:
+        while self._endings:
+            for request in self.finish_requests(*self._endings.popitem()):
+                ending = EngineCoreOutput(request.request_id, [], finish_reason=request.get_finished_reason())
                 results.setdefault(request.client_index, EngineCoreOutputs()).outputs.append(ending)
         return self._delivery.hold(results, monotonic())
 
@@ -132,32 +135,30 @@ class SpoutScheduler(Scheduler):
         if not pair or request is pair.first:
             return True
         if pair.half_admitted and request.num_tokens == 1 and pair.sampling_step != self.current_step:
-            self._closed_step = self.current_step  # Whoever passed it could take the room that it is waiting for.
+            self._closed_step = self.current_step  # A request behind it could take the KV blocks that it needs.
             return False
         return pair.half_admitted
 
     def _grammar_is_ready(self, request: Any) -> bool:
         """A grammar that has just been compiled is first taken through what the answer already has."""
+        if self._endings.get(request.request_id) == RequestStatus.FINISHED_ERROR:
+            return False
         compiling = request.status == RequestStatus.WAITING_FOR_STRUCTURED_OUTPUT_GRAMMAR
         if not super()._handle_blocked_waiting_request(request):
             return False
         if compiling and (tracked := self._tracked.get(request.request_id)):
             tokens = [*tracked.options.grammar_prefix, *tracked.options.written]
             if tokens and not request.structured_output_request.grammar.accept_tokens(request.request_id, tokens):
-                self.grammar_compile_error_reqs.add(request.request_id)
+                self._endings[request.request_id] = RequestStatus.FINISHED_ERROR
                 return False
         return True
 
-    def _get_local_prefix_cache_hit(self, request: Any) -> Any:
-        """Leave a half two tokens to compute, as vLLM can't admit it with none while its last token waits."""
-        if request.request_id in self._pairs and request.num_tokens > 1:
-            request = copy(request)
-            request._all_token_ids = request._all_token_ids[:-1]
-        return super()._get_local_prefix_cache_hit(request)
+    def needs_two_tokens(self, request: Any) -> bool:
+        """Whether a cache hit must leave it two to compute, as vLLM can't admit it with none while its last waits."""
+        return request.request_id in self._pairs and bool(request.num_tokens > 1)
 
-    def _reserve_prefill_lookahead(self, request: Any, computed: int, count: int) -> int:
-        """vLLM's last word on how many tokens a request computes in this step."""
-        count = super()._reserve_prefill_lookahead(request, computed, count)
+    def hold_last_token(self, request: Any, computed: int, count: int) -> int:
+        """How many of the `count` tokens that vLLM would give a request it may compute in this step."""
         if not count or not (pair := self._pairs.get(request.request_id)) or computed + count < _length(request):
             return count
         if request is pair.first and count == 1 and _length(pair.second) - pair.second.num_computed_tokens == 1:
@@ -169,15 +170,16 @@ class SpoutScheduler(Scheduler):
             self._broken[pair] = None
         super()._preempt_request(request, timestamp, drop_stale_output or pair is not None)
 
-    def _free_request(self, request: Any, *arguments: Any, **keywords: Any) -> Any:
-        if request.request_id not in self.requests:  # A follower that was aborted together with its leader.
-            return None, None
-        self._delivery.close(request.request_id)
-        if (tracked := self._tracked.pop(request.request_id, None)) and (pair := tracked.pair):
-            del self._pairs[pair.leader.request_id], self._pairs[pair.follower.request_id]
-            self._broken.pop(pair, None)
-            self.finish_requests(pair.follower.request_id, RequestStatus.FINISHED_ABORTED)
-        return super()._free_request(request, *arguments, **keywords)
+    def _forget_finished(self) -> None:
+        followers = []
+        for request_id in self.finished_req_ids:
+            self._delivery.close(request_id)
+            if (tracked := self._tracked.pop(request_id, None)) and (pair := tracked.pair):
+                del self._pairs[pair.leader.request_id], self._pairs[pair.follower.request_id]
+                self._broken.pop(pair, None)
+                followers.append(pair.follower.request_id)
+        if followers:
+            super().finish_requests(followers, RequestStatus.FINISHED_ABORTED)
 
     def _plan(self, output: Any) -> StepPlan:
         def samples(request: Any) -> bool:
@@ -199,21 +201,20 @@ class SpoutScheduler(Scheduler):
                 if tracked.options.on_every_token or position == len(tracked.options.written):
                     sampling.append(sample)
         for pair in list(self._broken):  # vLLM preempts the youngest first, so the oldest ends up at the front.
-            self._restart(pair)
+            self.restart(pair)
         self._broken.clear()
         self._end_if_stuck(output)
         return StepPlan(sampling, dropped)
 
-    def _restart(self, pair: Pair) -> None:
+    def restart(self, pair: Pair) -> None:
         for half in (pair.second, pair.first):
             if _is_running(half):
                 self.running.remove(half)
                 self._preempt_request(half, monotonic())
-                self.prev_step_scheduled_req_ids.discard(half.request_id)  # The worker is then sent its tokens again.
             self._move_to_front(half)
         if not self.running and pair is next(reversed(self._broken)):  # All others had already made way for it.
             if pair.failed_at == pair.leader.num_output_tokens:
-                self._too_large.append(pair.leader.request_id)
+                self._endings[pair.leader.request_id] = RequestStatus.FINISHED_LENGTH_CAPPED
             pair.failed_at = pair.leader.num_output_tokens
 
     def _end_if_stuck(self, output: Any) -> None:
@@ -221,16 +222,12 @@ class SpoutScheduler(Scheduler):
         if len(self.running) == 1 and not output.num_scheduled_tokens and self.pause_state == PauseState.UNPAUSED:
             (half,) = self.running
             if (pair := self._pairs.get(half.request_id)) and pair.half_admitted and not half.num_in_flight_tokens:
-                self._too_large.append(pair.leader.request_id)
+                self._endings[pair.leader.request_id] = RequestStatus.FINISHED_LENGTH_CAPPED
 
     def _move_to_front(self, request: Any) -> None:
         if request in self.waiting:
             self.waiting.remove_request(request)
             self.waiting.prepend_request(request)
-
-
-def with_spout_scheduling(scheduler: type) -> type:
-    return SpoutScheduler if scheduler is Scheduler else type(scheduler.__name__, (SpoutScheduler, scheduler), {})
 
 
 def _follower(leader: Any, options: SamplerOptions) -> Any:

@@ -1,0 +1,57 @@
+"""Mends three crashes of the CPU worker, and speeds it up. Importing this module applies it all."""
+
+from typing import Any
+
+import torch
+
+from ...patches.target import Target
+from . import eager, speed
+
+_WARM_UP = Target("vllm.v1.worker.cpu_worker:CPUWorker.compile_or_warm_up_model", "self")
+_SAMPLE_TOKENS = Target("vllm.v1.worker.cpu_model_runner:CPUModelRunner.sample_tokens", "self, grammar_output")
+_EXPAND = Target(
+    "vllm.v1.sample.rejection_sampler:expand_batch_to_tokens", "x, cu_num_tokens, num_tokens, replace_from, replace_to"
+)
+_compile_or_warm_up, _sample_tokens = _WARM_UP.get(), _SAMPLE_TOKENS.get()
+
+
+def _warm_up(worker: Any) -> Any:
+    runner = worker.model_runner
+    if worker.parallel_config.pipeline_parallel_size > 1 and runner.intermediate_tensors is None:
+        # In eager mode vLLM skips the trial run that makes these, and a pipeline dies. It can go once they're made.
+        make = runner.model.make_empty_intermediate_tensors
+        runner.intermediate_tensors = make(runner.max_num_tokens, runner.dtype, runner.device)
+    if worker.model_config.enforce_eager:
+        eager.install_fast_paths(runner.model)
+    speed.keep_buffers()
+    return _compile_or_warm_up(worker)
+
+
+def _sample_sparing_seeds(runner: Any, *arguments: Any) -> Any:
+    """Keep a seeded request's generator out of the steps that prefill only a part of its prompt.
+
+    vLLM would rewind it with a call that only CUDA has, and die. This can go once it rewinds CPU generators.
+    """
+    generators = runner.input_batch.generators
+    aside = {row: generators.pop(row) for row in list(generators) if runner.discard_request_mask.np[row]}
+    try:
+        return _sample_tokens(runner, *arguments)
+    finally:
+        generators.update(aside)
+
+
+def _for_each_draft(
+    values: torch.Tensor, ends: torch.Tensor, _total: int, replace_from: int = 0, replace_to: int = 0
+) -> torch.Tensor:
+    """Repeat each request's temperature, top-k or top-p for the tokens that speculation has drafted for it.
+
+    vLLM fills a copy of its result and returns unset memory, so sampling dies. This can go once that is fixed.
+    """
+    counts = ends.diff(prepend=ends.new_zeros(1))
+    return values.masked_fill(values == replace_from, replace_to).repeat_interleave(counts)
+
+
+_WARM_UP.set(_warm_up)
+_SAMPLE_TOKENS.set(_sample_sparing_seeds)
+_EXPAND.set(_for_each_draft)
+speed.install()

@@ -1,0 +1,124 @@
+"""Starts vLLM's core process with Spout's scheduler, executor and log, and ties its life to this process."""
+
+import ctypes
+import logging
+import os
+import signal
+import sys
+import tempfile
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+
+from ....processes import die_with_parent
+from ..hardware import cuda_is_started
+from ..logs import route_logs
+from . import act_order, runner, targets  # noqa: F401 (Act-order has to be registered before vLLM is configured.)
+from .executor import SpoutExecutor
+from .scheduler import SpoutScheduler
+from .target import Target, check
+
+_OMP_PAUSE_HARD = 2
+_START_METHOD = "VLLM_WORKER_MULTIPROC_METHOD"
+_USERS_START_METHOD = os.environ.get(_START_METHOD)  # Read now, as configuring vLLM for a CPU overwrites it.
+
+_run_core = targets.RUN_CORE.get()
+_run_coordinator = targets.RUN_COORDINATOR.get()
+scheduler_class: type
+"""Made in the core. vLLM is given its name, since the config is pickled for the workers."""
+
+
+@dataclass(frozen=True)
+class Patches:
+    """What differs from one version of vLLM to another."""
+
+    targets: Sequence[Target] = targets.IN_CORE
+    scheduler: type = SpoutScheduler
+    hook_runner: Callable[[Any], None] = runner.hook_runner
+    """Each worker calls it with itself."""
+    others: Sequence[tuple[Target, Any]] = ()
+    """Further targets, and what replaces each in this process and in the core."""
+
+    def apply(self) -> None:
+        check(self.targets)
+        for target, value in [(targets.VALIDATE_GRAMMAR, _skip_validation), *self.others]:
+            target.set(value)
+
+
+def install(patches: Patches, log_path: str) -> None:
+    """Call once vLLM is configured, just before it starts its core process."""
+    patches.apply()
+    # A fork spares the core from importing vLLM again.
+    method = _USERS_START_METHOD or ("spawn" if cuda_is_started() else "fork")
+    for_workers, os.environ[_START_METHOD] = os.environ.get(_START_METHOD, "fork"), method
+    targets.RUN_CORE.set(partial(_core_main, patches, os.getpid(), log_path, for_workers))
+    targets.RUN_COORDINATOR.set(partial(_coordinator_main, os.getpid(), log_path))
+
+
+def _core_main(
+    patches: Patches, parent: int, log_path: str, for_workers: str, executor_class: type, **arguments: Any
+) -> None:
+    global scheduler_class
+    _adopt(parent, log_path)
+    os.environ[_START_METHOD] = for_workers  # How the core starts its own workers is vLLM's business.
+    patches.apply()  # A core that is spawned has inherited none of them.
+    scheduling = arguments["vllm_config"].scheduler_config
+    scheduler_class = extend(scheduling.get_scheduler_cls(), patches.scheduler)
+    scheduling.scheduler_cls = f"{__name__}.scheduler_class"
+    executor_class = extend(executor_class, SpoutExecutor, hook_runner=staticmethod(patches.hook_runner))
+    # The workers meet through a file that vLLM leaves in TMPDIR. This one has no name. It can go once vLLM cleans up.
+    with tempfile.TemporaryFile() as store:
+        for target in targets.FILE_STORES:
+            target.set(lambda: f"file:///proc/{os.getpid()}/fd/{store.fileno()}")
+        _run_core(executor_class=executor_class, **arguments)
+
+
+def extend(base: type, ours: type, **attributes: Any) -> type:
+    """Put our methods in front of those of whichever class vLLM, or the user's engine arguments, chose."""
+    return type(base.__name__, (ours,) if issubclass(ours, base) else (ours, base), attributes)
+
+
+def _coordinator_main(parent: int, log_path: str, **arguments: Any) -> None:
+    _adopt(parent, log_path)
+    _run_coordinator(**arguments)
+
+
+def _adopt(parent: int, log_path: str) -> None:
+    """Set up one of vLLM's processes from inside. The wrappers above can go once vLLM has a hook there."""
+    # Its own session keeps Ctrl-C and a group's SIGTERM from it: we decide when it ends.
+    os.setsid()
+    signal.set_wakeup_fd(-1)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    die_with_parent(parent)
+
+    output = os.open(log_path, os.O_WRONLY | os.O_APPEND)
+    os.dup2(output, 1)
+    os.dup2(output, 2)
+    os.close(output)
+    # A fork inherits its parent's streams, and Cog's lead nowhere from here.
+    stream = open(2, "w", buffering=1, errors="replace", closefd=False)  # noqa: SIM115
+    vars(sys).update(stdout=stream, stderr=stream)
+    route_logs(logging.StreamHandler(stream))
+
+
+def _release_openmp() -> None:
+    """A forked child would wait for ever for the OpenMP threads of the thread that forked it, so end them first.
+
+    A vision model's image processor starts them while vLLM is configured. This can go once libgomp survives a fork.
+    """
+    with suppress(AttributeError):  # This torch has no OpenMP.
+        ctypes.CDLL(torch._C.__file__).omp_pause_resource_all(_OMP_PAUSE_HARD)
+
+
+def _skip_validation(*_: Any, **__: Any) -> None:
+    """vLLM would compile each request's schema on the event loop, and `grammar.py` has already checked it.
+
+    This can go once vLLM does that in a thread.
+    """
+
+
+os.register_at_fork(before=_release_openmp)

@@ -1,0 +1,52 @@
+"""Spout's part of the executor, through which vLLM's core reaches its workers."""
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import cloudpickle
+from vllm.v1.executor import Executor
+
+from ..phases import announce
+from ..worker_info import describe_worker
+
+# The front process asks for these as it would for a worker's method.
+PROGRESS, DESCRIPTION = "spout_progress", "spout_description"
+
+
+class SpoutExecutor(Executor):
+    """It can go once vLLM reports a start's phases, notices a stall, and has hooks around its sampler."""
+
+    hook_runner: Callable[[Any], None]
+    _computed_tokens = 0
+
+    def determine_available_memory(self) -> Any:
+        announce("compile")
+        return super().determine_available_memory()
+
+    def compile_or_warm_up_model(self) -> Any:
+        announce("capture")
+        times = super().compile_or_warm_up_model()
+        call_in_workers(self, self.hook_runner)
+        return times
+
+    def execute_model(self, scheduler_output: Any, *arguments: Any, **keywords: Any) -> Any:
+        self._computed_tokens += scheduler_output.total_num_scheduled_tokens
+        return super().execute_model(scheduler_output, *arguments, **keywords)
+
+    def collective_rpc(self, method: Any, *arguments: Any, **keywords: Any) -> Any:
+        if method == PROGRESS:
+            return [self._computed_tokens]
+        if method == DESCRIPTION:
+            return call_in_workers(self, describe_worker)
+        return super().collective_rpc(method, *arguments, **keywords)
+
+
+def call_in_workers(executor: Any, function: Callable[[Any], Any]) -> Any:
+    """Workers on other nodes may have only vLLM, so they are sent the code."""
+    package = sys.modules[str(__package__).rpartition(".")[0]]
+    cloudpickle.register_pickle_by_value(package)
+    try:
+        return executor.collective_rpc(function)
+    finally:
+        cloudpickle.unregister_pickle_by_value(package)
