@@ -11,6 +11,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from filelock import FileLock
@@ -18,6 +19,9 @@ from filelock import FileLock
 from ..limits import MAX_LORA_BYTES, MAX_LORA_SECONDS
 from .adapter_base import AdapterBase
 from .adapters import CONFIG, WEIGHTS, Adapter, AdapterError, check_files, read_adapter, read_config
+from .baking import is_baked
+from .cache import cache_roots, spare_cache
+from .hub import NOT_OFFERED, cause_of, list_repository, status_of, with_retries
 
 # No revision can be named, as anyone may open a pull request on a repository, and that is a revision.
 _HUB_ID = re.compile(r"\w[\w.-]{0,95}/\w[\w.-]{0,95}", re.ASCII)
@@ -44,10 +48,11 @@ class Listing:
 
 
 class Scratch:
-    """This process's folder under `root`. A lock tells it from those that killed processes left behind."""
+    """This process's folder in the cache. A lock tells it from those that killed processes left behind."""
 
-    def __init__(self, root: Path) -> None:
-        self._root = root
+    def __init__(self, cache: Path) -> None:
+        # Callers' adapters must not end up in an image.
+        self._root = (spare_cache() if is_baked(cache) else cache_roots(cache)[-1]) / "spout/adapters"
         self._held: tuple[Path, FileLock] | None = None
         self._mutex = threading.Lock()
 
@@ -82,11 +87,9 @@ def is_hub_id(name: str) -> bool:
 
 
 def list_adapter(name: str, abandoned: threading.Event) -> Listing:
-    from huggingface_hub import HfApi
-
     _check_wanted(name, abandoned)
     with _explained(name):
-        info = HfApi().model_info(name, files_metadata=True, timeout=_IDLE_SECONDS)
+        info = list_repository(name, sizes=True, pause=partial(_pause, name, abandoned))
     sizes = {file.rfilename: file.size or 0 for file in info.siblings or []}
     check_files(sizes, name)
     small = {file: size for file, size in sizes.items() if _SMALL_FILE.fullmatch(file)}
@@ -109,7 +112,8 @@ def download_adapter(
     try:
         for file in listing.files:
             with _explained(name):
-                _download_file(listing, file, folder / file, deadline, abandoned)
+                get = partial(_download_file, listing, file, folder / file, deadline, abandoned)
+                with_retries(get, partial(_pause, name, abandoned))
             if file == CONFIG:
                 read_config(name, folder, max_rank)
         adapter = read_adapter(name, folder, max_rank)
@@ -150,6 +154,11 @@ def _check_wanted(name: str, abandoned: threading.Event) -> None:
         raise AdapterError(name, "is no longer wanted")
 
 
+def _pause(name: str, abandoned: threading.Event, seconds: float) -> None:
+    abandoned.wait(seconds)
+    _check_wanted(name, abandoned)
+
+
 @contextmanager
 def _explained(name: str) -> Iterator[None]:
     try:
@@ -157,9 +166,6 @@ def _explained(name: str) -> Iterator[None]:
     except AdapterError:
         raise
     except Exception as error:
-        status = getattr(getattr(error, "response", None), "status_code", None)
-        if status in (401, 403, 404):
+        if status_of(error) in NOT_OFFERED:
             raise AdapterError(name, "is not on the Hub, or is private or gated") from None
-        # The error's own message can hold a signed URL, the token's header or a path.
-        cause = status or getattr(error, "strerror", None) or type(error).__name__
-        raise AdapterError(name, f"could not be downloaded ({cause}). Try again later") from None
+        raise AdapterError(name, f"could not be downloaded: {cause_of(error)}. Try again later") from None

@@ -42,7 +42,7 @@ class AdapterStore:
         self.default = prepared.default_adapter if prepared else None
         self.max_loras = prepared.max_loras if prepared else 0
         self._sources = sources
-        self._scratch = Scratch(cache_dir / "spout/adapters")
+        self._scratch = Scratch(cache_dir)
         self._max_bytes = max_bytes
         self._used_bytes = 0
         self._entries: dict[str, _Entry] = {}  # The least recently used comes first.

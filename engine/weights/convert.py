@@ -5,6 +5,7 @@ import json
 import logging
 import shutil
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 import torch
@@ -25,12 +26,19 @@ SHARD_BYTES = 256 * 2**20
 _COPIED = (".json", ".jinja", ".model", ".txt", ".py")
 
 
+def converted_folder(checkpoint: Checkpoint, cache: Path) -> Path:
+    return cache / f"exl2-v{FORMAT_VERSION}-{_fingerprint(checkpoint)}"
+
+
 def convert(checkpoint: Checkpoint, cache: Path) -> Path:
     """The converted folder. It gets its name only when it is whole."""
-    target = cache / f"exl2-v{FORMAT_VERSION}-{_fingerprint(checkpoint)}"
+    target = converted_folder(checkpoint, cache)
     if target.exists():
         return target
     cache.mkdir(parents=True, exist_ok=True)
+    for dead in cache.glob("*.partial"):  # A live conversion holds its lock.
+        with suppress(OSError), FileLock(dead.with_suffix(".lock"), blocking=False):
+            shutil.rmtree(dead)
     with FileLock(target.with_suffix(".lock")):
         if not target.exists():
             partial = target.with_suffix(".partial")

@@ -2,47 +2,26 @@
 
 import errno
 import logging
-import os
-import re
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import partial
 from pathlib import Path
 
 from ..errors import SetupError
 from ..settings import Device, Settings
 from .adapter_base import AdapterBase
-from .adapters import (
-    CONFIG,
-    RANK_LIMITS,
-    WEIGHTS,
-    Adapter,
-    AdapterError,
-    check_files,
-    is_adapter,
-    max_lora_rank,
-    read_adapter,
-    read_config,
-)
-from .formats import Checkpoint, check_runnable, inspect, language_config, weight_files
+from .adapters import CONFIG, RANK_LIMITS, Adapter, AdapterError, max_lora_rank, read_adapter
+from .baking import make_baked_files_readable
+from .cache import cache_roots, cached_folder, has_tokenizer, holds_adapter, remove_dead_downloads, set_ref
+from .download import download
+from .formats import Checkpoint, check_runnable, inspect, language_config
+from .hub import configure_hub
+from .selection import with_only_chosen_files
 
 log = logging.getLogger("spout")
 
-SMALL_FILES = (".json", ".jinja", ".model", ".tiktoken", "merges.txt", "vocab.txt")
-UNUSED_FILES = ("trainer_state.json", "measurement.json", "_results.json")
 # Each place in a batch reserves an adapter's worth of the GPU's memory.
 _MOST_LORAS, _CALLERS_LORAS = 8, 4
-_COMMIT = re.compile("[0-9a-f]{40}")
-_DOWNLOADS_AT_ONCE = 8
-_TOKENIZERS = ("tokenizer.json", "tokenizer.model", "vocab.json")
-
-
-def configure_hub() -> None:
-    """huggingface_hub reads these when it is imported."""
-    os.environ.setdefault("HF_XET_HIGH_PERFORMANCE", "1")
-    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,87 +50,113 @@ def prepare(
 ) -> Prepared:
     """A whole cached copy is used without asking the Hub, unless `refresh` is set."""
     configure_hub()
-    name, loras, lora_sources, base_model = (
-        settings.model_name,
-        settings.loras,
-        settings.lora_sources,
-        settings.base_model,
-    )
+    # A refresh is asked to fill this very cache, so it must fail where that is read-only.
+    roots = [settings.hub_cache] if refresh else cache_roots(settings.hub_cache)
+    fetcher = _Fetcher(roots, device, refresh, while_downloading)
+    try:
+        prepared = _prepare(settings, fetcher)
+        fetcher.move_refs()
+        return prepared
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT) or "No space left" in str(error):
+            raise SetupError(f"The disk of {roots[-1]} is full. Free some, or set SPOUT_CACHE_DIR.") from None
+        raise SetupError(
+            f"Could not prepare {settings.model_name}: {error}. Check the path, and SPOUT_CACHE_DIR."
+        ) from None
+    finally:
+        make_baked_files_readable(settings.hub_cache)
+
+
+@dataclass
+class _Fetcher:
+    """Finds or downloads each part of one deployment."""
+
+    roots: list[Path]
+    device: Device | None
+    refresh: bool
+    while_downloading: Callable[[], object]
+    _downloaded: list[tuple[Path, str]] = field(default_factory=list)
+
+    def find(self, settings: Settings, variable: str = "SPOUT_MODEL", adapter_only: bool = False) -> Path:
+        name = settings.model_name
+        if (folder := Path(name).expanduser()).exists():
+            return folder
+        if name.startswith(("/", ".", "~")):
+            raise SetupError(f"There is no folder {name}. {variable} is a folder or a Hub id, like owner/name.")
+        if not (self.refresh and _online()) and (snapshot := cached_folder(settings)):
+            remove_dead_downloads(snapshot.parents[1])
+            return snapshot
+        snapshot = download(settings, self.roots[-1], self.device, self.while_downloading, adapter_only)
+        self._downloaded.append((snapshot, settings.model_revision or "main"))
+        return snapshot
+
+    def checkpoint(self, folder: Path, settings: Settings) -> Checkpoint:
+        checkpoint = inspect(folder.absolute(), settings.allow_pickle)
+        check_runnable(checkpoint.folder, settings, self.device)
+        if checkpoint.format != "exl2":
+            return with_only_chosen_files(checkpoint, settings.hub_cache)
+        from .convert import convert, converted_folder
+
+        caches = [root / "spout/converted" for root in self.roots]
+        cache = next((cache for cache in caches if converted_folder(checkpoint, cache).exists()), caches[-1])
+        return inspect(convert(checkpoint, cache))
+
+    def move_refs(self) -> None:
+        """Call once every part is whole and checked. Until then, a start finds the old commits of them all."""
+        for snapshot, revision in reversed(self._downloaded):  # A base comes before the adapter that needs it.
+            set_ref(snapshot, revision)
+
+
+def _prepare(settings: Settings, fetcher: _Fetcher) -> Prepared:
+    name, lora_sources, base_model = settings.model_name, settings.lora_sources, settings.base_model
     rank_limit = settings.engine_args.get("max_lora_rank")
     if rank_limit not in (None, *RANK_LIMITS):
         raise SetupError(f"SPOUT_ENGINE_ARGS: max_lora_rank should be one of {', '.join(map(str, RANK_LIMITS))}.")
     max_rank = rank_limit or RANK_LIMITS[-1]
 
-    def find(source: Settings) -> Path:
-        return _find(source, refresh, lambda: _download(source, device, while_downloading))
-
-    try:
-        # Adapters come first, so that most of their faults show before a download of gigabytes.
-        adapters = {key: _named_adapter(settings, key, source, refresh, max_rank) for key, source in loras.items()}
-        if settings.public_name in adapters or name in adapters:
-            raise SetupError("SPOUT_LORAS: an adapter has the model's own name. Give it another.")
-        draft = _draft(settings, device, refresh) if settings.draft_model else None
-        folder, default = find(settings), None
-        if _holds_adapter(folder):
-            default = read_adapter(name, folder, max_rank)
-            adapters = {name: default} | adapters
-            settings = _base_settings(settings, default, base_model)
-            with _as_base_of(default):
-                checkpoint = _checkpoint(find(settings), settings, device)
-        elif base_model:
-            raise SetupError(f"SPOUT_BASE_MODEL is set, but {name} is not an adapter. Unset it.")
-        else:
-            checkpoint = _checkpoint(folder, settings, device)
-        tokenizer = default.folder if default and _has_tokenizer(default.folder) else checkpoint.folder
-        if draft:
-            check_draft(draft, checkpoint)
-        if not adapters and not lora_sources:
-            return Prepared(**vars(checkpoint), tokenizer=tokenizer, draft=draft)
-        base = AdapterBase(settings.model_name, checkpoint, tokenizer)
-        for adapter in adapters.values():
-            base.check(adapter)
-            if other := base.other_base(adapter):  # The deployment chose the pair, and names can mislead.
-                log.warning("The adapter %s was trained on %s, and runs on %s.", adapter.name, other, base.name)
-        return Prepared(
-            **vars(checkpoint),
-            tokenizer=tokenizer,
-            draft=draft,
-            adapters=adapters,
-            default_adapter=default,
-            base=base,
-            max_lora_rank=rank_limit or max_lora_rank(adapters.values(), bool(lora_sources)),
-            max_loras=settings.engine_args.get("max_loras")
-            or min(_MOST_LORAS, len(adapters) + _CALLERS_LORAS * bool(lora_sources)),
-        )
-    except OSError as error:
-        if error.errno in (errno.ENOSPC, errno.EDQUOT) or "No space left" in str(error):
-            raise SetupError(f"The disk of {settings.hub_cache} is full. Free some, or set SPOUT_CACHE_DIR.") from None
-        raise SetupError(f"Could not prepare {name}: {error}. Check the path, and SPOUT_CACHE_DIR.") from None
+    # Adapters come first, so that most of their faults show before a download of gigabytes.
+    adapters = {key: _named_adapter(settings, key, fetcher, max_rank) for key in settings.loras}
+    if settings.public_name in adapters or name in adapters:
+        raise SetupError("SPOUT_LORAS: an adapter has the model's own name. Give it another.")
+    draft = _draft(settings, fetcher) if settings.draft_model else None
+    folder, default = fetcher.find(settings), None
+    if holds_adapter(folder):
+        default = read_adapter(name, folder, max_rank)
+        adapters = {name: default} | adapters
+        settings = _base_settings(settings, default, base_model)
+        with _as_base_of(default):
+            checkpoint = fetcher.checkpoint(fetcher.find(settings), settings)
+    elif base_model:
+        raise SetupError(f"SPOUT_BASE_MODEL is set, but {name} is not an adapter. Unset it.")
+    else:
+        checkpoint = fetcher.checkpoint(folder, settings)
+    tokenizer = default.folder if default and has_tokenizer(default.folder) else checkpoint.folder
+    if draft:
+        check_draft(draft, checkpoint)
+    if not adapters and not lora_sources:
+        return Prepared(**vars(checkpoint), tokenizer=tokenizer, draft=draft)
+    base = AdapterBase(settings.model_name, checkpoint, tokenizer)
+    for adapter in adapters.values():
+        base.check(adapter)
+        if other := base.other_base(adapter):  # The deployment chose the pair, and names can mislead.
+            log.warning("The adapter %s was trained on %s, and runs on %s.", adapter.name, other, base.name)
+    return Prepared(
+        **vars(checkpoint),
+        tokenizer=tokenizer,
+        draft=draft,
+        adapters=adapters,
+        default_adapter=default,
+        base=base,
+        max_lora_rank=rank_limit or max_lora_rank(adapters.values(), bool(lora_sources)),
+        max_loras=settings.engine_args.get("max_loras")
+        or min(_MOST_LORAS, len(adapters) + _CALLERS_LORAS * bool(lora_sources)),
+    )
 
 
-def _find(settings: Settings, refresh: bool, download: Callable[[], Path], variable: str = "SPOUT_MODEL") -> Path:
-    name = settings.model_name
-    if (folder := Path(name).expanduser()).exists():
-        return folder
-    if name.startswith(("/", ".", "~")):
-        raise SetupError(f"There is no folder {name}. {variable} is a folder or a Hub id, like owner/name.")
-    return (not (refresh and _online()) and cached_folder(settings)) or download()
-
-
-def _checkpoint(folder: Path, settings: Settings, device: Device | None) -> Checkpoint:
-    checkpoint = inspect(folder.absolute(), settings.allow_pickle)
-    check_runnable(checkpoint.folder, settings, device)
-    if checkpoint.format != "exl2":
-        return checkpoint
-    from .convert import convert
-
-    return inspect(convert(checkpoint, settings.hub_cache / "spout/converted"))
-
-
-def _draft(settings: Settings, device: Device | None, refresh: bool) -> Checkpoint:
+def _draft(settings: Settings, fetcher: _Fetcher) -> Checkpoint:
     settings = settings_for(settings, str(settings.draft_model))
     try:
-        return _checkpoint(_find(settings, refresh, lambda: _download(settings, device), "It"), settings, device)
+        return fetcher.checkpoint(fetcher.find(settings, "It"), settings)
     except SetupError as error:
         raise SetupError(f"SPOUT_SPECULATION should be ngram, off or a draft model. {error}") from None
 
@@ -165,9 +170,8 @@ def check_draft(draft: Checkpoint, model: Checkpoint) -> None:
         )
 
 
-def _named_adapter(settings: Settings, name: str, source: str, refresh: bool, max_rank: int) -> Adapter:
-    settings = settings_for(settings, source)
-    folder = _find(settings, refresh, lambda: _download(settings, adapter_only=True), "An entry of SPOUT_LORAS")
+def _named_adapter(settings: Settings, name: str, fetcher: _Fetcher, max_rank: int) -> Adapter:
+    folder = fetcher.find(settings_for(settings, settings.loras[name]), "An entry of SPOUT_LORAS", adapter_only=True)
     if not folder.is_dir():
         raise AdapterError(name, f"is a file. Name the folder that holds {CONFIG}")
     return read_adapter(name, folder, max_rank)
@@ -201,111 +205,7 @@ def settings_for(settings: Settings, source: str, revision: str | None = None) -
     return settings.model_copy(update={"model": source, "revision": revision or None, "engine_args": arguments})
 
 
-def _holds_adapter(folder: Path) -> bool:
-    return folder.is_dir() and is_adapter(os.listdir(folder))
-
-
-def _has_tokenizer(folder: Path) -> bool:
-    return any((folder / name).exists() for name in _TOKENIZERS)
-
-
 def _online() -> bool:
     from huggingface_hub import is_offline_mode
 
     return not is_offline_mode()
-
-
-def cached_folder(settings: Settings) -> Path | None:
-    """Weights are downloaded last, and each file appears whole, so a copy that has them all is complete."""
-    from huggingface_hub import try_to_load_from_cache
-
-    with suppress(SetupError, ValueError):
-        config = try_to_load_from_cache(settings.model_name, "config.json", settings.hub_cache, settings.model_revision)
-        if isinstance(config, str):
-            folder = Path(config).parent
-            checkpoint = inspect(folder, settings.allow_pickle)  # Raises if a file is missing.
-            lacks_code = settings.trust_remote_code and "auto_map" in checkpoint.config and not any(folder.glob("*.py"))
-            if not lacks_code and _has_tokenizer(folder):
-                return folder
-    with suppress(ValueError):
-        weights = try_to_load_from_cache(settings.model_name, WEIGHTS, settings.hub_cache, settings.model_revision)
-        if isinstance(weights, str) and _holds_adapter(Path(weights).parent):
-            return Path(weights).parent
-    return None
-
-
-def download_files(name: str, files: list[str], revision: str | None = None, cache: Path | None = None) -> Path:
-    """The folder of these files, which is named after their commit. The first, at the top level, settles that commit.
-
-    `snapshot_download` would list the repository again at each call, which some mirrors can't do for a commit.
-    """
-    from huggingface_hub import hf_hub_download
-
-    download = partial(hf_hub_download, name, cache_dir=cache)
-    if not (revision and _COMMIT.fullmatch(revision)):
-        revision = Path(download(files[0], revision=revision)).parent.name
-    with ThreadPoolExecutor(_DOWNLOADS_AT_ONCE) as threads:
-        first, *_ = threads.map(partial(download, revision=revision), files)
-    return Path(first).parent
-
-
-def _download(
-    settings: Settings,
-    device: Device | None = None,
-    while_downloading: Callable[[], object] = lambda: None,
-    adapter_only: bool = False,
-) -> Path:
-    from huggingface_hub import HfApi, errors
-
-    name, revision = settings.model_name, settings.model_revision
-    download = partial(download_files, name, cache=settings.hub_cache)
-    try:
-        names = [file.rfilename for file in HfApi().model_info(name, revision=revision).siblings or []]
-        endings = (*SMALL_FILES, ".py") if settings.trust_remote_code else SMALL_FILES
-        log.info("Fetching %s into %s.", name, settings.hub_cache)
-        small = [
-            file for file in names if "/" not in file and file.endswith(endings) and not file.endswith(UNUSED_FILES)
-        ]
-        small += [file for file in names if file.startswith("additional_chat_templates/") and file.endswith(".jinja")]
-        if adapter_only or is_adapter(names):
-            check_files(names, name)
-            if not is_adapter(names):  # Its cached copy would later pass for the whole repository.
-                raise AdapterError(name, "shares its repository with a whole model. Download it, and name its folder")
-            read_config(name, folder := download(small, revision))
-            return download([WEIGHTS], folder.name)
-        if "config.json" not in small:
-            weight_files(names, settings.hub_cache, name, settings.allow_pickle)  # This knows GGUF and pickles.
-            raise SetupError(f"{name} lacks config.json. Choose another revision or checkpoint.")
-        folder = download(small, revision)
-        weights = weight_files(names, folder, name, settings.allow_pickle)
-        check_runnable(folder, settings, device)
-        while_downloading()
-        return download([file for file in weights if file in names], folder.name)  # `inspect` names a missing one.
-    except errors.OfflineModeIsEnabled:
-        raise SetupError(
-            f"HF_HUB_OFFLINE is set, and {settings.hub_cache} has no whole copy of {name}. "
-            "Run `spout fetch` while online, or set SPOUT_CACHE_DIR to where the copy is."
-        ) from None
-    except errors.GatedRepoError:
-        raise SetupError(f"{name} is gated. Accept its terms on huggingface.co, then set HF_TOKEN.") from None
-    except errors.RevisionNotFoundError:
-        raise SetupError(f"{name} has no revision {revision}. Check SPOUT_REVISION, or what follows @.") from None
-    except (errors.HfHubHTTPError, errors.HFValidationError) as error:
-        status = getattr(getattr(error, "response", None), "status_code", 404)
-        if status not in (401, 403, 404):
-            raise SetupError(f"The Hub answered {status} for {name}. Try again later.") from None
-        raise SetupError(
-            f"{name} is neither a folder nor a model that the Hub offers. Check the spelling; "
-            "if it is private, set HF_TOKEN."
-        ) from None
-    except SetupError:
-        raise
-    except Exception as error:  # The HTTP client and hf_xet each have their own types.
-        if isinstance(error, OSError) and error.errno:
-            raise
-        if "No space left" in str(error):
-            raise OSError(errno.ENOSPC, "No space left") from None
-        # Only the type is shown: the message can hold a signed URL or the token's header.
-        raise SetupError(
-            f"Could not download {name} ({type(error).__name__}). Check the network and HF_TOKEN, then try again."
-        ) from None

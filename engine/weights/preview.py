@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 
 from ..errors import SetupError
@@ -17,14 +18,16 @@ from .adapters import (
     read_chat_templates,
     read_config,
 )
-from .fetch import SMALL_FILES, UNUSED_FILES, cached_folder, configure_hub, settings_for
+from .cache import cached_folder
+from .download import is_small_file
+from .fetch import settings_for
 from .formats import INDEXES, Checkpoint, check_runnable, inspect, read_json, read_quantization, weight_files
+from .hub import cause_of, check_offered, configure_hub, list_repository, with_retries
 
 _DESCRIPTIVE = (
     *(CONFIG, "config.json", "quantize_config.json", "quant_config.json", *INDEXES.values()),
     *("tokenizer_config.json", "chat_template.jinja", "chat_template.json"),
 )
-_TIMEOUT_SECONDS = 30
 
 
 @dataclass
@@ -84,13 +87,11 @@ def _needed_files(path: Path, found: Preview, with_code: bool) -> list[Path]:
     weights = found.checkpoint.files if found.checkpoint else [path / WEIGHTS]
     if path.is_file():
         return weights
-    endings = (*SMALL_FILES, ".py") if with_code else SMALL_FILES
     small = [
         file
         for file in sorted(path.iterdir())
         if file.is_file()
-        and (file.name.endswith(endings) or file.name.startswith(("LICENSE", "NOTICE")))
-        and not file.name.endswith(UNUSED_FILES)
+        and (is_small_file(file.name, with_code) or file.name.startswith(("LICENSE", "NOTICE")))
         and not file.name.startswith(".")
     ]
     return [*small, *sorted(path.glob("additional_chat_templates/*.jinja")), *weights]
@@ -98,20 +99,20 @@ def _needed_files(path: Path, found: Preview, with_code: bool) -> list[Path]:
 
 def _from_hub(settings: Settings, scratch: Path, as_adapter: bool) -> Preview:
     configure_hub()
-    from huggingface_hub import HfApi, errors, get_hf_file_metadata, hf_hub_download, hf_hub_url
+    from huggingface_hub import errors, get_hf_file_metadata, hf_hub_download, hf_hub_url
     from huggingface_hub.utils import disable_progress_bars
 
     name, revision = settings.model_name, settings.model_revision
     found = Preview(name)
     try:
-        info = HfApi().model_info(name, revision=revision, files_metadata=True, timeout=_TIMEOUT_SECONDS)
+        info = list_repository(name, revision, sizes=True)
         found.restriction = "gated" if info.gated else "private" if info.private else None
         sizes = {file.rfilename: file.size for file in info.siblings or []}
         scratch.mkdir(parents=True)
         # Not into the cache: a newer commit's config would hide a whole copy of an older one.
         with disable_progress_bars():
             for file in sizes.keys() & _DESCRIPTIVE:
-                hf_hub_download(name, file, revision=revision, local_dir=scratch)
+                with_retries(partial(hf_hub_download, name, file, revision=info.sha, local_dir=scratch))
         found.chat_template = _template(scratch)
         if as_adapter or is_adapter(sizes):
             check_files(sizes, name)
@@ -121,26 +122,19 @@ def _from_hub(settings: Settings, scratch: Path, as_adapter: bool) -> Preview:
         if missing := [file for file in ("config.json", *weights) if file not in sizes]:
             raise SetupError(f"{name} lacks {', '.join(missing[:3])}. Choose another revision or checkpoint.")
         for file in weights:  # Some mirrors list no sizes.
-            found.weight_bytes += (
-                sizes[file] or get_hf_file_metadata(hf_hub_url(name, file, revision=revision)).size or 0
-            )
+            url = hf_hub_url(name, file, revision=info.sha)
+            found.weight_bytes += sizes[file] or with_retries(partial(get_hf_file_metadata, url)).size or 0
     except errors.GatedRepoError:
         found.restriction, found.unread = "gated", "this machine has no HF_TOKEN that has accepted its terms"
     except errors.RevisionNotFoundError:
         raise SetupError(f"{name} has no revision {revision}. Check --revision, or what follows @.") from None
     except errors.OfflineModeIsEnabled:
         found.unread = "HF_HUB_OFFLINE is set"
-    except (errors.HfHubHTTPError, errors.HFValidationError) as error:
-        if (status := getattr(getattr(error, "response", None), "status_code", 404)) in (401, 403, 404):
-            raise SetupError(
-                f"{name} is neither a folder nor a model that the Hub offers. Check the spelling; "
-                "if it is private, set HF_TOKEN."
-            ) from None
-        found.unread = f"the Hub answered {status}"
     except SetupError:
         raise
-    except Exception as error:  # Only the type is shown: the message can hold a signed URL or the token's header.
-        found.unread = f"the Hub could not be reached ({type(error).__name__})"
+    except Exception as error:  # The HTTP client has its own types.
+        check_offered(name, error)
+        found.unread = cause_of(error)
     if found.unread:
         cached = cached_folder(settings)
         return replace(_from_folder(settings, cached, as_adapter), restriction=found.restriction) if cached else found

@@ -1,4 +1,7 @@
-"""A stand-in for the Hub that can be made to stop halfway. An id that isn't in `repos` gets the small model."""
+"""A stand-in for the Hub that can be made to fail or to stop halfway. An id that isn't in `repos` gets `files`.
+
+`faults` maps a method and a part of a path to what the next such requests get: a status, "drop" or "silence".
+"""
 
 import hashlib
 import json
@@ -20,6 +23,9 @@ class Handler(BaseHTTPRequestHandler):
         files = self.server.repos.get(repo, self.server.files)
         self.server.paths.append(path)
         self.server.tokens.add(self.headers["Authorization"])
+        for (method, part), faults in self.server.faults.items():
+            if faults and method == self.command and part in path:
+                return self.fail(faults.pop(0))
         for word, code in (("gated", "GatedRepo"), ("misspelt", "RepoNotFound"), ("no-such", "RevisionNotFound")):
             if word in path:
                 return self.reply(403 if word == "gated" else 404, b"{}", {"X-Error-Code": code})
@@ -27,15 +33,23 @@ class Handler(BaseHTTPRequestHandler):
             return self.reply(404, b"{}")
         if path.startswith("/api/"):
             sizes = {name: self.server.listed_sizes.get(name, len(data)) for name, data in files.items()}
-            info = {"id": repo, "sha": COMMIT, "siblings": [{"rfilename": name, "size": sizes[name]} for name in files]}
-            return self.reply(200, json.dumps(info).encode())
+            siblings = [{"rfilename": name, "size": sizes[name]} for name in files]
+            return self.reply(200, json.dumps({"id": repo, "sha": self.server.commit, "siblings": siblings}).encode())
         name = path.split("/", 5)[5]
         self.server.asked.add(name)
+        if self.command == "GET":
+            self.server.sent.append(name)
         start = int(self.headers.get("Range", "bytes=0-")[6:].partition("-")[0])
-        headers = {"ETag": f'"{etag(name)}"', "X-Repo-Commit": COMMIT}
+        headers = {"ETag": f'"{etag(name, files[name])}"', "X-Repo-Commit": self.server.commit}
         return self.reply(206 if start else 200, memoryview(files[name])[start:], headers)
 
     do_HEAD = do_GET
+
+    def fail(self, fault):
+        if fault == "silence":
+            self.server.closing.wait()
+        elif fault != "drop":
+            self.reply(fault, b"{}")
 
     def reply(self, status, data, headers=None):
         with suppress(OSError):
@@ -54,8 +68,9 @@ class Handler(BaseHTTPRequestHandler):
         pass
 
 
-def etag(name):
-    return hashlib.sha1(name.encode()).hexdigest()
+def etag(name, data):
+    """The ends of a file tell its versions apart, and are quick to hash."""
+    return hashlib.sha1(name.encode() + data[: 2**16] + data[-(2**16) :]).hexdigest()
 
 
 def files_of(folder):
@@ -76,9 +91,11 @@ def use_in_this_process(server, monkeypatch):
 
 
 @contextmanager
-def hub():
+def hub(files=None):
+    """By default, `files` are those of the small model."""
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.files = files_of(small_folder()) | UNNEEDED
+        server.files = files_of(small_folder()) | UNNEEDED if files is None else files
+        server.commit, server.faults, server.sent, server.closing = COMMIT, {}, [], threading.Event()
         server.asked, server.tokens = set(), set()
         server.repos, server.listed_sizes, server.paths, server.pause_above = {}, {}, [], 10**8
         server.halfway, server.go_on = threading.Event(), threading.Event()
@@ -92,4 +109,5 @@ def hub():
             yield server
         finally:
             server.go_on.set()
+            server.closing.set()
             server.shutdown()

@@ -42,13 +42,14 @@ def byte_tokenizer(template, *tokens):
 
 @cache
 def tokenizer_folder(name):
-    from huggingface_hub import HfApi
+    from engine import Settings
+    from engine.weights.download import download_files
+    from engine.weights.hub import list_repository
 
-    from engine.weights.fetch import download_files
-
-    names = [file.rfilename for file in HfApi().model_info(f"HuggingFaceTB/{name}").siblings]
+    listing = list_repository(f"HuggingFaceTB/{name}")
+    names = [file.rfilename for file in listing.siblings]
     small = [file for file in names if "/" not in file and file.endswith((".json", ".jinja", "merges.txt"))]
-    return str(download_files(f"HuggingFaceTB/{name}", small))
+    return str(download_files(f"HuggingFaceTB/{name}", listing.sha, small, Settings().hub_cache))
 
 
 @cache

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from ...limits import Json
 from ...settings import Device, Settings
-from ...weights.fetch import configure_hub
+from ...weights.hub import configure_hub
 from .cgroup import usable_cores
 
 PARALLEL_SIZES = ("tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size")

@@ -86,9 +86,10 @@ def test_a_plain_model_needs_no_lora():
         prepare(Settings(model=SMALL, base_model=SMALL))
 
 
-def test_a_merged_model_beside_its_adapter_is_a_model(adapter):
-    prepared = prepare(Settings(model=tiny(adapter)))
-    assert (prepared.folder, prepared.adapters) == (adapter, {})
+def test_a_merged_model_beside_its_adapter_is_a_model(adapter, tmp_path):
+    prepared = prepare(Settings(model=tiny(adapter), cache_dir=tmp_path / "cache"))
+    assert [path.resolve() for path in prepared.folder.glob("*.safetensors")] == [adapter / "model.safetensors"]
+    assert prepared.adapters == {}
 
 
 @pytest.mark.parametrize("template", ["Arr {{ messages }}", {"default": "Arr", "tool_use": "Hook"}])

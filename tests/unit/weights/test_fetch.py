@@ -25,7 +25,7 @@ def test_a_fetch_survives_a_kill_and_a_rival_and_then_needs_no_hub(tmp_path):
         both = together(lambda _: spout("fetch", variables=server.variables, **settings), [1, 2])
     assert [done.returncode for done in both] == [0, 0], both
     assert Path(both[0].stdout.strip(), "model.safetensors").read_bytes() == server.files["model.safetensors"]
-    assert (tmp_path / "models--test--model/refs/v2").exists()
+    assert (tmp_path / "models--test--model/refs/v2").exists() and not list(tmp_path.rglob("*.incomplete"))
     assert not server.asked & UNNEEDED.keys()
     assert {path.split("/")[4] for path in server.paths if path.endswith(".safetensors")} == {COMMIT}
     assert server.tokens == {"Bearer hf_testsecret"} and "testsecret" not in str(both)

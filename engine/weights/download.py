@@ -1,0 +1,114 @@
+"""Downloading the files that a model or an adapter needs into the Hub's cache."""
+
+import errno
+import logging
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+
+from ..errors import SetupError
+from ..settings import Device, Settings
+from .adapters import WEIGHTS, AdapterError, check_files, is_adapter, read_config
+from .cache import remove_dead_downloads
+from .formats import check_runnable, weight_files
+from .hub import cause_of, check_offered, list_repository, with_retries
+
+log = logging.getLogger("spout")
+
+_SMALL_FILES = (".json", ".jinja", ".model", ".tiktoken", "merges.txt", "vocab.txt")
+_UNUSED_FILES = ("trainer_state.json", "measurement.json", "_results.json")
+_DOWNLOADS_AT_ONCE = 8
+
+
+def is_small_file(name: str, with_code: bool) -> bool:
+    """Whether a start reads this file, other than as weights. `name` is relative to the checkpoint."""
+    if "/" in name:
+        return name.startswith("additional_chat_templates/") and name.endswith(".jinja")
+    return (name.endswith(_SMALL_FILES) or (with_code and name.endswith(".py"))) and not name.endswith(_UNUSED_FILES)
+
+
+def download(
+    settings: Settings,
+    cache: Path,
+    device: Device | None = None,
+    while_downloading: Callable[[], object] = lambda: None,
+    adapter_only: bool = False,
+) -> Path:
+    """The snapshot of the revision's newest commit. The cache's ref stays on the old one until `set_ref` moves it."""
+    name = settings.model_name
+    with _explained(settings):
+        listing = list_repository(name, settings.model_revision)
+        if not listing.sha:
+            raise SetupError(f"The Hub's listing of {name} names no commit. Check HF_ENDPOINT.")
+        names = [file.rfilename for file in listing.siblings or []]
+        small = [file for file in names if is_small_file(file, settings.trust_remote_code)]
+        get = partial(download_files, name, listing.sha, cache=cache)
+        log.info("Fetching %s into %s.", name, cache)
+        if adapter_only or is_adapter(names):
+            check_files(names, name)
+            if not is_adapter(names):  # Its cached copy would later pass for the whole repository.
+                raise AdapterError(name, "shares its repository with a whole model. Download it, and name its folder")
+            read_config(name, get(small))
+            return get([WEIGHTS])
+        if "config.json" not in small:
+            weight_files(names, cache, name, settings.allow_pickle)  # This knows GGUF and pickles.
+            raise SetupError(f"{name} lacks config.json. Choose another revision or checkpoint.")
+        folder = get(small)
+        weights = weight_files(names, folder, name, settings.allow_pickle)
+        if missing := [file[:200] for file in weights if file not in names]:
+            raise SetupError(f"{name} lacks {', '.join(missing[:3])}. Choose another revision or checkpoint.")
+        check_runnable(folder, settings, device)
+        while_downloading()
+        return get(weights)
+
+
+def download_files(name: str, commit: str, files: list[str], cache: Path) -> Path:
+    """The commit's snapshot, with these files in it. Given a branch, the library would move its ref at the first file.
+
+    `snapshot_download` would list the repository again at each call, which some mirrors can't do for a commit.
+    """
+    from huggingface_hub import hf_hub_download
+    from huggingface_hub.file_download import repo_folder_name
+
+    def get(file: str) -> str:
+        return with_retries(lambda: hf_hub_download(name, file, revision=commit, cache_dir=cache))
+
+    repository = cache / repo_folder_name(repo_id=name, repo_type="model")
+    remove_dead_downloads(repository)  # This download may need their room.
+    with ThreadPoolExecutor(_DOWNLOADS_AT_ONCE) as threads:
+        list(threads.map(get, files))
+    remove_dead_downloads(repository)  # This one may have waited for a process that was then killed.
+    return repository / "snapshots" / commit
+
+
+@contextmanager
+def _explained(settings: Settings) -> Iterator[None]:
+    from huggingface_hub import errors
+
+    name = settings.model_name
+    try:
+        yield
+    except SetupError:
+        raise
+    except errors.OfflineModeIsEnabled:
+        raise SetupError(
+            f"HF_HUB_OFFLINE is set, and {settings.hub_cache} has no whole copy of {name}. "
+            "Run `spout fetch` while online, or set SPOUT_CACHE_DIR to where the copy is."
+        ) from None
+    except errors.GatedRepoError:
+        raise SetupError(f"{name} is gated. Accept its terms on huggingface.co, then set HF_TOKEN.") from None
+    except errors.RevisionNotFoundError:
+        raise SetupError(
+            f"{name} has no revision {settings.model_revision}. Check SPOUT_REVISION, or what follows @."
+        ) from None
+    except Exception as error:  # The HTTP client and hf_xet each have their own types.
+        check_offered(name, error)
+        if isinstance(error, OSError) and error.errno:
+            raise
+        if "No space left" in str(error):
+            raise OSError(errno.ENOSPC, "No space left") from None
+        raise SetupError(
+            f"Could not download {name}: {cause_of(error)}. Check the network and HF_TOKEN, then try again."
+        ) from None
