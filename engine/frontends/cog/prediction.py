@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Callable, Iterator
 from concurrent.futures import CancelledError
 from contextvars import Context, copy_context
+from pathlib import Path
 
 from cog.input import FieldInfo
 
@@ -14,7 +15,7 @@ from ...stream import Stream
 from ..replicate.translation import INTERVAL, Translation
 from ..request_log import RequestLog
 from .cancel import on_cancel
-from .setup import check_health, set_up
+from .setup import after_first_prediction, check_health, set_up
 
 __all__ = ["INTERVAL", "check_health", "set_up", "start_prediction"]
 
@@ -32,7 +33,7 @@ def start_prediction(engine: Engine, inputs: Json, record_metric: Callable[[str,
     except SpoutError as error:
         return _logged(_failure(error), entry, context)
     on_cancel(stream.cancel)
-    return _logged(_output(stream, translation), entry, context)
+    return _logged(_output(stream, translation, engine.settings.hub_cache), entry, context)
 
 
 def _prediction_id(context: Context) -> object:
@@ -59,9 +60,11 @@ def _failure(error: SpoutError) -> Iterator[str]:
     raise error
 
 
-def _output(stream: Stream, translation: Translation) -> Iterator[str]:
+def _output(stream: Stream, translation: Translation, hub_cache: Path) -> Iterator[str]:
     try:
         for chunk in stream:
             yield from translation.output(chunk)
     except CancelledError:
         raise asyncio.CancelledError from None
+    finally:
+        after_first_prediction(hub_cache)

@@ -1,9 +1,12 @@
 """A predictor's `setup` and `healthcheck`."""
 
+import atexit
 import inspect
 import logging
 import os
 from collections.abc import Callable
+from functools import cache
+from pathlib import Path
 from typing import Any
 
 import coglet
@@ -15,6 +18,8 @@ from ...errors import EngineError
 from ...limits import Json
 from ...request import ALIASES
 from ...settings import Settings
+from ...weights.baking import make_baked_files_readable
+from ...weights.hub import configure_hub
 from .. import request_log
 from ..lifecycle import show_progress
 from ..replicate.translation import input_default
@@ -38,10 +43,22 @@ def set_up(predictor: Any, weights: object = None, **values: Any) -> Engine:
     own = Settings(**values)
     defaults = edited_defaults(predict) | own.defaults | variables.get("defaults", {})
     chosen: Json = {"model": weights} if weights else {}
-    engine = Engine(own, **chosen | variables | {"defaults": defaults})
+    settings = Settings(**own.model_dump() | chosen | variables | {"defaults": defaults})
+    configure_hub()  # `hub_cache` can import huggingface_hub.
+    atexit.register(make_baked_files_readable, settings.hub_cache)  # For the kernels of later predictions.
+    try:
+        engine = Engine(settings)
+    finally:
+        make_baked_files_readable(settings.hub_cache)
     _use_defaults(predict, engine.settings.defaults)
     guard_image_urls(predict, engine)
     return engine
+
+
+@cache
+def after_first_prediction(hub_cache: Path) -> None:
+    """A prediction can compile more kernels, and `cog predict` stops its container after one. Later calls are free."""
+    make_baked_files_readable(hub_cache)
 
 
 def check_health(engine: Engine) -> bool:
