@@ -42,7 +42,7 @@ MOVED = {
     "frontends.http_server": ["frontends.http.server"],
     "frontends.openai.shapes": ["frontends.openai.events"],
     "frontends.runpod": ["frontends.runpod.worker"],
-    "frontends.runpod_jobs": ["frontends.runpod.inputs"],
+    "frontends.runpod_jobs": ["frontends.runpod.inputs", "frontends.runpod.variables"],
 }
 RENAMED = {
     "Backend": "VllmBackend",

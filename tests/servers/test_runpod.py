@@ -1,5 +1,4 @@
 import json
-import pickle
 import signal
 
 import pytest
@@ -23,11 +22,8 @@ def check_bad_jobs(queue):
 
 class TestSimpleHandler:
     @pytest.fixture(scope="class")
-    def server(self, tmp_path_factory):
-        """It starts where a killed worker has left a job on the SDK's list."""
-        folder = tmp_path_factory.mktemp("worker")
-        (folder / ".runpod_jobs.pkl").write_bytes(pickle.dumps({"stale"}))
-        with worker(folder=folder) as server:
+    def server(self):
+        with worker() as server:
             yield server
             assert CONTINUE["prompt"] not in server.log
 

@@ -7,7 +7,7 @@ from collections import defaultdict
 from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from itertools import count
-from urllib.parse import urlsplit
+from urllib.parse import parse_qs, urlsplit
 
 from .processes import Server
 
@@ -19,6 +19,7 @@ class Queue(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), Handler)
         self.jobs, self.stops = queue.Queue(), queue.Queue()
         self.results, self.streamed = defaultdict(list), defaultdict(list)
+        self.polls = []
         self._numbers = count()
 
     def add(self, job_input):
@@ -38,6 +39,7 @@ class Handler(BaseHTTPRequestHandler):
         with suppress(queue.Empty):
             if "job-stop" in self.path:
                 return self.reply(200, {"jobsToStop": [self.server.stops.get(timeout=0.3)]})
+            self.server.polls.append(parse_qs(urlsplit(self.path).query))
             job = self.server.jobs.get(timeout=0.3)
             return self.reply(200, [job] if "batch" in self.path else job)
         return self.reply(204)

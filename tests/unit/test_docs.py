@@ -4,7 +4,7 @@ import re
 import pytest
 
 from engine import Request, Settings, Summary
-from engine.frontends.runpod.inputs import ENGINE_VARIABLES, SETTING_VARIABLES
+from engine.frontends.runpod.variables import ENGINE_VARIABLES, SETTING_VARIABLES
 from engine.request import ALIASES
 from engine.settings import DEFAULT_MODELS
 from tests.support.models import ROOT

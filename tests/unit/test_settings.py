@@ -8,7 +8,8 @@ from engine.backend.vllm.arguments import engine_arguments
 from engine.backend.vllm.environment import environment
 from engine.backend.vllm.hardware import Hardware
 from engine.frontends.listening import bind
-from engine.frontends.runpod.inputs import simple_request, worker_vllm_settings
+from engine.frontends.runpod.inputs import simple_request
+from engine.frontends.runpod.variables import worker_vllm_settings
 from engine.weights.formats import Checkpoint
 
 MISTRAL = {"num_attention_heads": 32, "num_key_value_heads": 8, "hidden_size": 4096, "intermediate_size": 14336}

@@ -1,50 +1,16 @@
-"""RunPod's job inputs and worker-vllm's variables, in our terms."""
+"""RunPod's job inputs, in our terms."""
 
-import os
 from collections.abc import Mapping
 from typing import Any
 
 from ...defaults import build_request
-from ...errors import RequestError, SetupError
+from ...errors import RequestError
 from ...limits import Json
 from ...request import RAW_TEMPLATE, Request
-from ...settings import Settings
 from ..openai.shapes import CHAT, COMPLETIONS
 
 CHATML_END = "<|im_end|>"
 _NEED_A_CHAT = ("messages", "system_prompt", "mix_system_prompt", "tools", "images")
-
-SETTING_VARIABLES = {
-    "MODEL_NAME": "model",
-    "MODEL_REVISION": "revision",
-    "MAX_MODEL_LEN": "max_model_len",
-    "QUANTIZATION": "quantization",
-    "DTYPE": "dtype",
-    "MAX_CONCURRENCY": "max_concurrency",
-    "TRUST_REMOTE_CODE": "trust_remote_code",
-    "TOOL_CALL_PARSER": "tool_parser",
-}
-ENGINE_VARIABLES = {
-    "TENSOR_PARALLEL_SIZE": ("tensor_parallel_size", int),
-    "GPU_MEMORY_UTILIZATION": ("gpu_memory_utilization", float),
-    "OPENAI_SERVED_MODEL_NAME_OVERRIDE": ("served_model_name", str),
-}
-
-
-def worker_vllm_settings(flags: Json) -> Settings:
-    """Flags come first, then our variables, then worker-vllm's."""
-    ours = Settings(**flags).model_dump(exclude_unset=True)
-    # RunPod's form writes "None" and "auto" for a setting that is left alone.
-    variables = {name: value for name, value in os.environ.items() if value.lower() not in ("", "none", "auto")}
-    theirs = {setting: variables[name] for name, setting in SETTING_VARIABLES.items() if name in variables}
-    engine_args = {}
-    for name, (argument, parse) in ENGINE_VARIABLES.items():
-        if name in variables:
-            try:
-                engine_args[argument] = parse(variables[name])
-            except ValueError:
-                raise SetupError(f"{name}: should be a number, not {variables[name]}") from None
-    return Settings(**theirs | ours | {"engine_args": engine_args | ours.get("engine_args", {})})
 
 
 def _object(value: Any, field: str) -> Json:
@@ -80,11 +46,14 @@ def worker_vllm_call(job_input: Any, defaults: Mapping[str, Any] = {}) -> tuple[
     fields = _flatten(job_input)
     for route, body in (("openai_route", "openai_input"), ("route", "body")):
         if route in fields or body in fields:
+            # Each route that is served has one method, so the route alone says what to do.
+            if str(fields.pop("method", "")).upper() not in ("", "GET", "POST"):
+                raise RequestError("method", "should be GET or POST")
             inner = _object(fields.get(body, {}), body)
             for name in sorted(fields.keys() - {route, body}):
                 if fields[name] != inner.get(name, False):
                     raise RequestError(name[:64], f"belongs inside {body}")
-            return str(fields.get(route, CHAT)), inner
+            return str(fields.get(route) or CHAT), inner
     if not any(fields.get(name) for name in ("prompt", "messages", "prompt_token_ids", "images")):
         raise RequestError("input", "needs prompt, messages or openai_route")
     asked = fields.pop("apply_chat_template", None)

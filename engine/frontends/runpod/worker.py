@@ -5,13 +5,15 @@ import json
 import logging
 import multiprocessing
 import os
+import shutil
 import signal
 import socket
 import sys
 import threading
 import time
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator
-from contextlib import aclosing, contextmanager
+from contextlib import aclosing, chdir, contextmanager
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from ...core import Engine
@@ -23,14 +25,16 @@ from ..lifecycle import LAST_WORDS_SECONDS, STOP_SIGNALS
 from ..openai.api import OpenAI
 from ..request_log import RequestLog
 from ..responses.api import Responses
-from .inputs import simple_request, worker_vllm_call, worker_vllm_settings
+from .inputs import simple_request, worker_vllm_call
+from .variables import worker_vllm_settings
 
 log = logging.getLogger("spout")
 
 # Each yield is an HTTP request to RunPod.
 INTERVAL = 0.1
-# RunPod refuses a result past 20 MB, and the SDK only logs that.
-MAX_RESULT_BYTES = 19 * 10**6
+# RunPod refuses a result of /run past 10 MB, and the SDK only logs that. /runsync allows 20 MB, but a job doesn't say
+# which it came from. The margin is for the SDK's own fields.
+MAX_RESULT_BYTES = 10**7 - 1000
 # How long a job that the SDK has taken may need to reach the engine.
 _HANDOVER_SECONDS = 1
 _JOB_SOURCES = {"RUNPOD_WEBHOOK_GET_JOB", "RUNPOD_REALTIME_PORT"}
@@ -61,9 +65,8 @@ def simple_handler(engine: Engine) -> Callable[[Json], Awaitable[str | Json]]:
             with _logged(engine, job) as entry, entry.collecting():
                 request = simple_request(job.get("input"), engine.settings.defaults)
                 answer = await engine.agenerate(request)
-                if not request.wants_token_details:
-                    return "".join(as_text([answer]))
-                _check_result(len(json.dumps(result := answer.to_json())))
+                result = answer.to_json() if request.wants_token_details else "".join(as_text([answer]))
+                _check_result(_size(result))
                 return result
         except SpoutError as error:
             return {"error": str(error)}
@@ -85,12 +88,12 @@ def streaming_handler(engine: Engine, openai: OpenAI) -> Callable[[Json], AsyncG
             route, body = worker_vllm_call(job.get("input"), engine.settings.defaults)
             result = await (apis.get(route) or openai).answer(route, body, INTERVAL)
             if isinstance(result, dict):
-                _check_result(len(json.dumps(result)))
+                _check_result(_size(result))
                 return result
             size = 0
             async with aclosing(result):
                 async for event in result:
-                    _check_result(size := size + len(json.dumps(event)))  # The result repeats the whole stream.
+                    _check_result(size := size + _size(event))  # The result repeats the whole stream.
                     if event.startswith(('data: {"error"', "event: error\n")):
                         data = event.partition("data: ")[2].partition("\n")[0]
                         raise SpoutError(json.loads(data)["error"]["message"])
@@ -114,9 +117,14 @@ def streaming_handler(engine: Engine, openai: OpenAI) -> Callable[[Json], AsyncG
     return handle
 
 
+def _size(output: str | Json) -> int:
+    """Its bytes as the SDK sends it, with the separator that it has in a list of outputs."""
+    return len(json.dumps(output, ensure_ascii=False).encode(errors="replace")) + len(", ")
+
+
 def _check_result(size: int) -> None:
     if size > MAX_RESULT_BYTES:
-        raise SpoutError("The result is past RunPod's limit of 20 MB. Ask for fewer tokens, answers or logprobs.")
+        raise SpoutError("The result is past RunPod's limit of 10 MB. Ask for fewer tokens, answers or logprobs.")
 
 
 def work(flags: Json, stream: bool, sdk_arguments: list[str]) -> int:
@@ -127,15 +135,15 @@ def work(flags: Json, stream: bool, sdk_arguments: list[str]) -> int:
         raise SetupError(
             """There is no RunPod queue here. To try one job: --test_input '{"input": {"prompt": "Hi"}}'"""
         )
-    with Engine(settings) as engine:
-        import runpod
-        from runpod.serverless.modules.worker_state import JobsProgress
+    with Engine(settings) as engine, TemporaryDirectory(prefix="spout-", ignore_cleanup_errors=True) as state:
+        # The SDK lists its jobs in a file, in the folder where it is imported. Workers on one volume would take each
+        # other's jobs, or a killed worker's, for their own. This can go with runpod 1.10.1, which needs a newer
+        # FastAPI than vLLM allows.
+        with chdir(state):
+            import runpod
 
-        # The SDK would wait for ever for jobs that a killed worker left on its list. This can go once it doesn't.
-        if stale := JobsProgress():
-            stale.clear()
         handler: Callable[[Json], Any] = streaming_handler(engine, OpenAI(engine)) if stream else simple_handler(engine)
-        _bound_shutdown(engine)
+        _bound_shutdown(engine, state)
         sys.argv[1:] = sdk_arguments
         runpod.serverless.start(
             {
@@ -149,7 +157,7 @@ def work(flags: Json, stream: bool, sdk_arguments: list[str]) -> int:
     return 0
 
 
-def _bound_shutdown(engine: Engine) -> None:
+def _bound_shutdown(engine: Engine, state: str) -> None:
     """The SDK drains on SIGTERM, but for as long as it takes, and never exits for a dead engine.
 
     This can go once it has a grace period, and a way for a handler to end the worker.
@@ -174,6 +182,7 @@ def _bound_shutdown(engine: Engine) -> None:
             log.error("spout: %s", engine.failure.result())
         for heartbeat in multiprocessing.active_children():
             heartbeat.kill()
+        shutil.rmtree(state, ignore_errors=True)
         os._exit(1 if engine.failure.done() else 0)
 
     threading.Thread(target=enforce, daemon=True).start()
