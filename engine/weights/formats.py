@@ -14,10 +14,11 @@ from safetensors import SafetensorError, safe_open
 from ..errors import SetupError
 from ..limits import Json
 from ..settings import Device, Settings
+from . import tensor_parallel
+from .shape import expert_count, language_config
 
 _LEGACY_CONFIGS = ("quantize_config.json", "quant_config.json")
 _PLUGINS = {"bitsandbytes": ("vllm-bnb-plugin", "bnb"), "gguf": ("vllm-gguf-plugin", "gguf")}
-_EXPERT_COUNTS = ("num_local_experts", "num_experts", "n_routed_experts")
 _SHARD = re.compile(r"(.+)-(?!00000)\d{5}-of-(\d{5})(\.\w+)")
 INDEXES = {".safetensors": "model.safetensors.index.json", ".bin": "pytorch_model.bin.index.json"}
 
@@ -35,10 +36,6 @@ def _expect(value: Any, kind: type | UnionType, path: Path, key: str) -> Any:
     if not isinstance(value, kind):
         raise SetupError(f"{path} has a bad {key}: {value!a:.60}. Correct it, or download the checkpoint again.")
     return value
-
-
-def language_config(config: Json) -> Json:
-    return text if isinstance(text := config.get("text_config"), dict) else config
 
 
 def require_plugin(kind: str, source: str) -> None:
@@ -104,16 +101,8 @@ class Checkpoint:
         return tokens
 
     def splits_into(self, parts: int) -> bool:
-        """Whether tensor parallelism can cut this model's heads and quantisation groups evenly."""
-        config = language_config(self.config)
-        heads = config.get("num_attention_heads", 1)
-        kv_heads = config.get("num_key_value_heads") or heads
-        if not (isinstance(heads, int) and isinstance(kv_heads, int)):  # Some families give a list, by layer.
-            return parts == 1
-        group = max(1, self.quantization.get("group_size") or 1)
-        widths = [config[name] for name in ("hidden_size", "intermediate_size") if isinstance(config.get(name), int)]
-        even = heads % parts == 0 and (kv_heads % parts == 0 or parts % kv_heads == 0)
-        return parts == 1 or (even and all(width % (parts * group) == 0 for width in widths))
+        """Whether vLLM accepts this tensor-parallel size for it."""
+        return tensor_parallel.splits_into(self.config, self.quantization, parts)
 
 
 def inspect(folder: Path, allow_pickle: bool = False) -> Checkpoint:
@@ -207,7 +196,7 @@ def check_runnable(folder: Path, settings: Settings, device: Device | None) -> N
 
 
 def _act_order_problem(quantization: Json, config: Json) -> str | None:
-    if any(language_config(config).get(name) for name in _EXPERT_COUNTS):
+    if expert_count(language_config(config)):
         return "a mixture of experts can't have act-order, as vLLM's kernels give all experts their inputs in one order"
     for scheme in act_order_schemes(quantization):
         weights = scheme["weights"]
