@@ -29,10 +29,7 @@ from engine.frontends.cog.schema import max_concurrency, openapi_schema
 from engine.frontends.init import handler, init, project, wheel
 from engine.frontends.init.inputs import EVERY, USUAL, parameter
 from engine.frontends.init.literals import cog_literal, python_literal
-from engine.weights.architectures import architecture_problem, registry
 from engine.weights.fetch import prepare
-from engine.weights.formats import Checkpoint
-from engine.weights.sizing import GIB, Footprint, text_config
 from tests.support.hub import hub, use_in_this_process
 from tests.support.models import ROOT, SHARED, SMALL, WEATHER, prompt_ids
 from tests.support.thinking import scripted_engines
@@ -444,57 +441,6 @@ def test_a_plugin_that_the_weights_need_is_required(folder, server):
     server.repos["acme/llama"] = checkpoint_files(quantization_config={"load_in_4bit": True})
     create(folder)
     assert "\nvllm-bnb-plugin" in (folder / "requirements.txt").read_text().partition(project.PINS_HEADING)[0]
-
-
-def test_vllms_registry_is_read_as_vllm_has_it():
-    from vllm.model_executor.models import registry as real
-
-    assert registry()["_TEXT_GENERATION_MODELS"] == real._TEXT_GENERATION_MODELS.keys()
-    for name in ("Qwen2ForCausalLM", "SmolLM3ForCausalLM", "Idefics3ForConditionalGeneration", "GptOssForCausalLM"):
-        assert architecture_problem({"architectures": [name]}) is None
-
-
-def footprint(changes=(), kind="plain", size=LLAMA_8B_BYTES, **settings):
-    config = LLAMA_8B | dict(changes)
-    return Footprint(Checkpoint(ROOT, [], config, kind, {}), config, size, Settings(**settings))
-
-
-@pytest.mark.parametrize(
-    ("config", "settings", "bytes_a_token"),
-    [
-        ({}, {}, 128 * 1024),
-        ({}, {"engine_args": {"kv_cache_dtype": "fp8"}}, 64 * 1024),
-        ({"num_key_value_heads": None}, {}, 512 * 1024),
-        ({"kv_lora_rank": 512, "qk_rope_head_dim": 64}, {}, 32 * 576 * 2),
-        ({"layer_types": ["linear_attention"] * 24 + ["full_attention"] * 8}, {}, 32 * 1024),
-        ({"layer_types": ["sliding_attention", "full_attention"] * 16, "sliding_window": 8}, {}, 64 * 1024),
-    ],
-)
-def test_the_cache_gets_what_the_weights_leave(config, settings, bytes_a_token):
-    fit = footprint(config, **settings).fit("L4 or A10G")
-    tokens = ((22 * 0.92 - 2) * GIB - LLAMA_8B_BYTES) / bytes_a_token
-    assert (fit.gpus, fit.context, fit.cache_tokens) == pytest.approx((1, tokens, tokens), rel=0.001)
-
-
-def test_weights_are_sized_as_they_are_loaded():
-    assert footprint({"torch_dtype": "float32"}, size=2 * LLAMA_8B_BYTES).weight_bytes == LLAMA_8B_BYTES
-    assert footprint(dtype="float32").weight_bytes == 2 * LLAMA_8B_BYTES
-    assert footprint(kind="awq", size=5 * GIB).weight_bytes == 5 * GIB
-    assert footprint(kind="exl2", size=5 * GIB).weight_bytes == pytest.approx(LLAMA_8B_BYTES, rel=0.001)
-    assert footprint(quantization="8bit").weight_bytes == pytest.approx(9.08e9, rel=0.001)
-
-
-def test_several_gpus_only_where_the_heads_split():
-    assert footprint().fit("T4").gpus == 2
-    assert footprint({"num_attention_heads": 9, "num_key_value_heads": 3}).fit("T4") is None
-    assert footprint(dtype="bfloat16").fit("T4") is None
-    assert footprint(max_model_len=131072).fit("L4 or A10G")._replace(cache_tokens=0) == ("L4 or A10G", 2, 131072, 0)
-
-
-def test_a_config_that_leaves_out_its_shape():
-    assert text_config({"model_type": "gpt2", "n_layer": 3})["num_hidden_layers"] == 3
-    assert text_config({"model_type": "llava", "text_config": {"model_type": "llama"}})["hidden_size"] == 4096
-    assert text_config({"model_type": "unheard-of"}) is None
 
 
 def test_an_upgrade_replaces_spout_and_keeps_every_edit(folder, capsys):

@@ -3,7 +3,8 @@
 from dataclasses import dataclass, field
 
 from ...weights.architectures import architecture_problem
-from ...weights.sizing import GIB, GPUS, Footprint, text_config
+from ...weights.shape import positive, text_config
+from ...weights.sizing import GIB, GPUS, Footprint
 from .deployment import Deployment
 
 
@@ -31,23 +32,36 @@ def advise(deployment: Deployment) -> Advice:
     if model.config and (problem := architecture_problem(model.config)):
         code = "auto_map" in model.config and not settings.trust_remote_code
         advice.warnings.append(f"{model.name}: {problem}" + code * " Its own code runs only with --trust-remote-code.")
-    if not (text := text_config(model.config)):
+    if not (text := text_config(model.config, settings.engine_args.get("hf_overrides"))):
         advice.summary = f"The weights' files take {model.weight_bytes / GIB:.1f} GiB. The context can't be estimated."
         return advice
-    footprint = Footprint(model.checkpoint, text, model.weight_bytes, settings)
+    footprint = Footprint(model.checkpoint, text, model.weight_bytes, settings, _draft(deployment))
     advice.summary = (
         f"The weights take about {footprint.weight_bytes / GIB:.1f} GiB on a GPU, "
-        f"and the model's own context is {footprint.trained_context:,} tokens."
+        f"and the model's own context is {footprint.context:,} tokens."
     )
-    if (settings.max_model_len or 0) > footprint.trained_context:
+    if footprint.wanted_context > footprint.context:
         advice.warnings.append(
-            f"--max-model-len is above the model's own {footprint.trained_context:,}, which vLLM refuses by default."
+            f"--max-model-len is above the model's own {footprint.context:,}, which vLLM refuses by default."
         )
     fits = {gpu: footprint.fit(gpu) for gpu in GPUS}
     advice.rows = [("GPU", "Context", "Tokens in the KV cache")] + [
         (f"{fit.gpus} x {gpu}", f"{fit.context:,}", f"{round(fit.cache_tokens, -3):,}") if fit else (gpu, "no fit", "")
         for gpu, fit in fits.items()
     ]
-    if not any(fits.values()):
+    if (parts := positive(settings.engine_args.get("tensor_parallel_size"))) and not footprint.splits_into(parts):
+        advice.warnings.append(
+            f"vLLM may refuse a tensor_parallel_size of {parts}: the heads, widths or quantisation groups of the model "
+            "or its draft don't divide by it. Leave it out, and Spout chooses one that does."
+        )
+    elif not any(fits.values()):
         advice.warnings.append("No listed GPU holds it. Try a quantised checkpoint, or a smaller --max-model-len.")
     return advice
+
+
+def _draft(deployment: Deployment) -> Footprint | None:
+    for source in deployment.sources:  # Adapters have no checkpoint, so any other than the model's is the draft's.
+        if source.checkpoint and source is not deployment.model and (text := text_config(source.config)):
+            settings = deployment.settings.model_copy(update={"quantization": None})  # Only the model gets that.
+            return Footprint(source.checkpoint, text, source.weight_bytes, settings)
+    return None
