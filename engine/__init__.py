@@ -1,6 +1,6 @@
 """Spout: an open LLM as a stream of text, on vLLM."""
 
-from . import compat
+from . import compat, quiet_exit
 from .core import Engine
 from .errors import EngineError, RequestError, SetupError, SpoutError
 from .jobs import Event, Job, JobQueue
@@ -27,3 +27,4 @@ __all__ = [
 ]
 
 compat.install()
+quiet_exit.install()

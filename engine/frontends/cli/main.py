@@ -17,8 +17,17 @@ from ...settings import Settings
 from ..lifecycle import show_progress
 from .printer import notify
 from .reading import join_stdin, noting_unread_stdin, read_json, read_prompt
+from .version import describe_versions
 
 _DEPLOYING = ("cog", "serve", "runpod", "init")
+
+
+class _ShowVersions(argparse.Action):
+    """argparse's own action would need the text on every run, and would join its lines."""
+
+    def __call__(self, parser: argparse.ArgumentParser, *_: Any, **__: Any) -> None:
+        print(describe_versions())
+        parser.exit()
 
 
 def _add_flags(parser: argparse.ArgumentParser, title: str, model: Any, names: Iterable[str]) -> None:
@@ -54,6 +63,7 @@ def build_parser() -> argparse.ArgumentParser:
         description="Stream text from an open LLM, on vLLM.",
         epilog="In a checkout there are also ./spout test and ./spout bench.",
     )
+    parser.add_argument("--version", action=_ShowVersions, nargs=0, help="Print Spout's version and vLLM's.")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     jobs = {
         "run": "Stream one answer to stdout.",
