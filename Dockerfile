@@ -8,12 +8,17 @@ RUN apt-get update \
     && rm -rf /var/lib/apt/lists/*
 RUN python3 -m venv /opt/venv
 ENV PATH=/opt/venv/bin:$PATH PYTHONUNBUFFERED=1
+# The worker starts as root, and becomes this user unless only root can use its volume. RunPod's SDK writes into /src.
+RUN useradd --create-home --uid 10001 --user-group spout && install -d -m 1777 /src
+ENV WORKER_USER=spout
 
 WORKDIR /src
 COPY requirements/gpu.txt requirements/
 RUN pip install --no-cache-dir -r requirements/gpu.txt
-COPY engine engine
-COPY templates templates
+# Any user can read these, whatever their modes in the checkout.
+COPY --chmod=755 engine engine
+COPY --chmod=755 templates templates
+COPY --chmod=644 pyproject.toml .
 
 ENTRYPOINT ["python", "-m", "engine"]
 CMD ["runpod"]

@@ -14,6 +14,7 @@ from ...errors import RequestError, SpoutError
 from ...limits import Json
 from ...request import ALIASES, Request
 from ...settings import Settings
+from ..image_user import leave_root
 from ..lifecycle import show_progress
 from .printer import notify
 from .reading import join_stdin, noting_unread_stdin, read_json, read_prompt
@@ -139,14 +140,18 @@ def _dispatch(arguments: argparse.Namespace, for_runpod: list[str]) -> int:
 
         return init(flags, arguments.folder, runpod=arguments.runpod, force=arguments.force, upgrade=arguments.upgrade)
     if arguments.command == "runpod":
+        from ..runpod.inputs import worker_vllm_settings
         from ..runpod.worker import work
 
+        leave_root(worker_vllm_settings(flags))
         return work(flags, arguments.stream, for_runpod)
     if arguments.command == "cog":
         from ..cog.server import serve_cog
 
         return serve_cog(flags, arguments.host, arguments.port)
     settings = Settings(**flags)
+    if arguments.command in ("serve", "fetch"):  # What root fetched would keep a later worker from leaving root.
+        leave_root(settings)
     if arguments.command == "serve":
         from ..http.server import serve
 

@@ -12,7 +12,9 @@ from ...limits import Json
 from ...request import Request
 from ...settings import Settings
 from ..cog.setup import edited_defaults
+from ..image_user import leave_root
 from ..lifecycle import show_progress
+from ..runpod.inputs import worker_vllm_settings
 from ..runpod.worker import work
 
 
@@ -21,6 +23,7 @@ def run_worker(predictor: Any, values: Json) -> None:
     parser = argparse.ArgumentParser(description="A RunPod worker. Other flags go to its SDK.", allow_abbrev=False)
     parser.add_argument("--stream", action="store_true", help="Take and give what RunPod's worker-vllm does.")
     arguments, for_sdk = parser.parse_known_args()
+    started_in = os.getcwd()
     os.chdir(Path(inspect.unwrap(predictor.predict).__code__.co_filename).parent)  # The project's paths are relative.
     show_progress()
     # The simple handler has a penalty of its own, which is not the one that predict.py shows.
@@ -29,6 +32,7 @@ def run_worker(predictor: Any, values: Json) -> None:
         own, variables = Settings(**values), Settings()
         defaults |= edited_defaults(inspect.unwrap(predictor.predict)) | own.defaults | variables.defaults
         flags = own.model_dump(exclude_unset=True) | variables.model_dump(exclude_unset=True) | {"defaults": defaults}
+        leave_root(worker_vllm_settings(flags), started_in)
         sys.exit(work(flags, arguments.stream, for_sdk))
     except SpoutError as error:
         sys.exit(f"spout: {error}")
