@@ -9,6 +9,7 @@ import runpy
 import shlex
 import shutil
 import sys
+import tomllib
 import zipfile
 from functools import cache
 from unittest.mock import patch
@@ -29,6 +30,7 @@ from engine.frontends.cog.schema import max_concurrency, openapi_schema
 from engine.frontends.init import handler, init, project, wheel
 from engine.frontends.init.inputs import EVERY, USUAL, parameter
 from engine.frontends.init.literals import cog_literal, python_literal
+from engine.frontends.init.requirements import PINS_HEADING
 from engine.weights.architectures import architecture_problem, registry
 from engine.weights.fetch import prepare
 from engine.weights.formats import Checkpoint
@@ -37,7 +39,8 @@ from tests.support.hub import hub, use_in_this_process
 from tests.support.models import ROOT, SHARED, SMALL, WEATHER, prompt_ids
 from tests.support.thinking import scripted_engines
 
-WHEEL = "cog_spout-0.1.0-py3-none-any.whl"
+VERSION = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
+WHEEL = f"cog_spout-{VERSION}-py3-none-any.whl"
 LLAMA_8B = {
     "architectures": ["LlamaForCausalLM"],
     "model_type": "llama",
@@ -104,8 +107,7 @@ def surroundings(server, monkeypatch, tmp_path, caplog):
     use_in_this_process(server, monkeypatch)
     server.repos, server.listed_sizes = {"acme/llama": checkpoint_files()}, {"model.safetensors": LLAMA_8B_BYTES}
     server.asked.clear()
-    for module in ("command", "upgrade"):
-        monkeypatch.setattr(f"engine.frontends.init.{module}.make_wheel", built_wheel)
+    monkeypatch.setattr("engine.frontends.init.command.make_wheel", built_wheel)
     monkeypatch.setattr(logging.getLogger("spout"), "handlers", [caplog.handler])
     monkeypatch.setattr(logging.getLogger("spout"), "propagate", False)
     monkeypatch.setattr("engine.frontends.cog.setup.show_progress", lambda: None)
@@ -443,7 +445,7 @@ def test_offline_it_reads_the_cache_or_says_that_it_could_not(folder, monkeypatc
 def test_a_plugin_that_the_weights_need_is_required(folder, server):
     server.repos["acme/llama"] = checkpoint_files(quantization_config={"load_in_4bit": True})
     create(folder)
-    assert "\nvllm-bnb-plugin" in (folder / "requirements.txt").read_text().partition(project.PINS_HEADING)[0]
+    assert "\nvllm-bnb-plugin" in (folder / "requirements.txt").read_text().partition(PINS_HEADING)[0]
 
 
 def test_vllms_registry_is_read_as_vllm_has_it():
@@ -495,28 +497,6 @@ def test_a_config_that_leaves_out_its_shape():
     assert text_config({"model_type": "gpt2", "n_layer": 3})["num_hidden_layers"] == 3
     assert text_config({"model_type": "llava", "text_config": {"model_type": "llama"}})["hidden_size"] == 4096
     assert text_config({"model_type": "unheard-of"}) is None
-
-
-def test_an_upgrade_replaces_spout_and_keeps_every_edit(folder, capsys):
-    create(folder, runpod=True)
-    for name in ("predict.py", "cog.yaml", "requirements.txt", "Dockerfile", "README.md"):
-        (folder / name).write_text("# Mine\n" + (folder / name).read_text())
-    current = contents(folder)
-    for name in ("cog.yaml", "requirements.txt", "Dockerfile"):
-        older = re.sub(r"0\.23\.1|0\.1\.0|0\.32\.0", "0.0.9", (folder / name).read_text())
-        (folder / name).write_text(older.replace("13.0", "12.8").replace("13-0", "12-8"))
-    (folder / "vendor" / WHEEL).rename(folder / "vendor" / WHEEL.replace("0.1.0", "0.0.9"))
-    for said in ("Updated vendor/", "already has this Spout"):
-        assert init({}, folder, upgrade=True) == 0
-        assert contents(folder) == current and said in capsys.readouterr().out
-    handler_text = current.pop("handler.py")
-    (folder / "handler.py").unlink()
-    init({}, folder, runpod=True, upgrade=True)
-    assert contents(folder) == current | {"handler.py": handler_text}
-    with pytest.raises(SetupError, match="edit predict.py"):
-        init({"model": "acme/other"}, folder, upgrade=True)
-    with pytest.raises(SetupError, match="is not from `spout init`"):
-        init({}, folder / "vendor", upgrade=True)
 
 
 def test_the_runpod_handler_has_the_predictors_settings(folder, monkeypatch):

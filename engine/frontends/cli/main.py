@@ -87,6 +87,9 @@ def build_parser() -> argparse.ArgumentParser:
     sub["init"].add_argument("--runpod", action="store_true", help="Also write a RunPod handler and Dockerfile.")
     sub["init"].add_argument("--force", action="store_true", help="Overwrite files that are already there.")
     sub["init"].add_argument("--upgrade", action="store_true", help="Move a project to this Spout, and keep its edits.")
+    sub["init"].add_argument(
+        "--refresh", action="store_true", help="Copy --model or --loras into a project again, and keep its edits."
+    )
     sub["check"].add_argument(
         "--output", default="spout-check.json", metavar="FILE", help="The JSON report (default: spout-check.json)."
     )
@@ -138,7 +141,7 @@ def _dispatch(arguments: argparse.Namespace, for_runpod: list[str]) -> int:
     if arguments.command == "init":
         from ..init import init
 
-        return init(flags, arguments.folder, runpod=arguments.runpod, force=arguments.force, upgrade=arguments.upgrade)
+        return init(flags, arguments.folder, **_given(arguments, ("runpod", "force", "upgrade", "refresh")))
     if arguments.command == "runpod":
         from ..runpod.inputs import worker_vllm_settings
         from ..runpod.worker import work

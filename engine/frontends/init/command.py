@@ -10,29 +10,63 @@ from ...weights.sizing import GIB
 from .advice import Advice, advise
 from .deployment import plan_deployment
 from .folder import Folder
-from .project import COG_FILES, RUNPOD_FILES, VENDOR, project_files
+from .project import COG_FILES, RUNPOD_FILES, project_files
+from .refresh import refresh_project
+from .requirements import VENDOR
 from .upgrade import remove_other_wheels, upgrade_project
 from .wheel import make_wheel
 
 log = logging.getLogger("spout")
 
 
-def init(flags: Json, folder: str | Path, runpod: bool = False, force: bool = False, upgrade: bool = False) -> int:
-    """Write a project with these settings into `folder`, or upgrade the one that is there."""
+def init(
+    flags: Json,
+    folder: str | Path,
+    runpod: bool = False,
+    force: bool = False,
+    upgrade: bool = False,
+    refresh: bool = False,
+) -> int:
+    """Write a project with these settings into `folder`, or upgrade or refresh the one that is there."""
+    if refresh and (runpod or force or upgrade):
+        raise SetupError("--refresh only copies files. Run --upgrade, --runpod or --force by itself.")
+    if upgrade and flags:
+        raise SetupError(
+            "--upgrade changes only Spout and its pins. To change a setting, edit predict.py. "
+            "To copy newer weights, use --refresh."
+        )
     try:
-        if not upgrade:
+        if refresh:
+            warnings = _refresh(flags, Folder(folder))
+        elif upgrade:
+            warnings = _upgrade(Folder(folder), runpod)
+        else:
             advice = _create(flags, Folder(folder), runpod, force)
             _report(advice, str(folder))
-        elif flags:
-            raise SetupError("--upgrade changes only Spout and its pins. To change a setting, edit predict.py.")
-        else:
-            changed = upgrade_project(Folder(folder), runpod)
-            print(f"Updated {', '.join(changed)}." if changed else "The project already has this Spout.")
+            warnings = advice.warnings
     except BrokenPipeError:
         raise
     except OSError as error:
         raise SetupError(f"Could not write the project in {folder}: {error}") from None
+    for warning in warnings:
+        log.warning("Warning: %s", warning)
     return 0
+
+
+def _refresh(flags: Json, folder: Folder) -> list[str]:
+    copies, warnings = refresh_project(flags, folder)
+    for copy in copies:
+        print(f"Copied {copy.source} to {copy.place}.")
+    return warnings
+
+
+def _upgrade(folder: Folder, runpod: bool) -> list[str]:
+    upgrade = upgrade_project(folder, runpod)
+    if upgrade.changed:
+        print(f"Moved the project {upgrade}.\nUpdated {', '.join(upgrade.changed)}.")
+    else:
+        print(f"The project already has this {upgrade.new}.")
+    return upgrade.warnings
 
 
 def _create(flags: Json, folder: Folder, runpod: bool, force: bool) -> Advice:
@@ -63,5 +97,3 @@ def _report(advice: Advice, folder: str) -> None:
         for gpu, context, cache in advice.rows:
             print(f"  {gpu:<24}{context:>10}{cache:>25}".rstrip())
     print(f"\nTry it without Docker. Its README.md says how to push it.\n\n  cd {shlex.quote(folder)} && spout cog\n")
-    for warning in advice.warnings:
-        log.warning("Warning: %s", warning)

@@ -170,11 +170,19 @@ def _draft(settings: Settings, model: Preview, scratch: Path) -> Preview:
 
 def _template(name: str, folder: Folder) -> tuple[str, str]:
     """The project's name for a chat template, and its text."""
-    bundled = {path.stem: path for path in TEMPLATES.glob("*.jinja")}
-    path = bundled.get(name, Path(name).expanduser())
+    path = Path(name).expanduser()
+    text = read_template(name)
+    return name if name in _bundled_templates() else folder.include(path, [path], "templates"), text
+
+
+def _bundled_templates() -> dict[str, Path]:
+    return {path.stem: path for path in TEMPLATES.glob("*.jinja")}
+
+
+def read_template(name: str) -> str:
+    bundled = _bundled_templates()
     try:
-        text = path.read_text("utf-8-sig")
+        return bundled.get(name, Path(name).expanduser()).read_text("utf-8-sig")
     except (OSError, UnicodeError) as error:
         known = ", ".join(sorted(bundled))
         raise SetupError(f"--template: {name} is neither one of {known} nor a UTF-8 file ({error})") from None
-    return name if name in bundled else folder.include(path, [path], "templates"), text

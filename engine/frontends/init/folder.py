@@ -7,9 +7,11 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from ...errors import SetupError
+from ...weights.fetch import SMALL_FILES, UNUSED_FILES
 
 # .dockerignore keeps these out of the image.
 IGNORED = (".git", ".venv", ".env", "__pycache__")
+_LOADED = (*SMALL_FILES, ".safetensors", ".bin")
 
 
 class Folder:
@@ -22,6 +24,7 @@ class Folder:
         self.contents: dict[str, bytes] = {}
         self._copies: dict[str, Path] = {}
         self._copied: dict[Path, str] = {}
+        self._places: list[str] = []
         self._in_place: set[str] = set()
 
     def relative(self, path: Path) -> str | None:
@@ -47,11 +50,16 @@ class Folder:
             while self._is_taken(f"./{under}/{name}"):
                 name = f"other-{name}"
             self._copied[real] = f"./{under}/{name}"
-            self._copies |= {str(Path(under, name, file.relative_to(source))): file for file in files}
+            self.replace(self._copied[real], source, files)
         return self._copied[real]
 
+    def replace(self, place: str, source: Path, files: list[Path]) -> None:
+        """Copy a file, or these files of a folder, over whatever the project has at `place`."""
+        self._places.append(place)
+        self._copies |= {str(Path(place, file.relative_to(source))): file for file in files}
+
     def _is_taken(self, place: str) -> bool:
-        others = [*self._in_place, *self._copied.values()]
+        others = [*self._in_place, *self._places]
         return (self.path / place).is_symlink() or any(f"{other}/".startswith(f"{place}/") for other in others)
 
     def _breaks(self, file: Path) -> bool:
@@ -62,34 +70,43 @@ class Folder:
         return sum(source.stat().st_size for source in self._copies.values())
 
     def check_free(self, names: Iterable[str]) -> None:
-        places = [*names, *(name.removeprefix("./") for name in self._copied.values())]
+        places = [*names, *(name.removeprefix("./") for name in self._places)]
         if taken := [name for name in places if os.path.lexists(self.path / name)]:
             raise SetupError(
                 f"{self.path} already has {', '.join(taken)}. To overwrite, add --force. "
-                "To move a project to this Spout and keep your edits, use --upgrade."
+                "To keep your edits, use --upgrade for a newer Spout, or --refresh for newer weights."
             )
 
     def write(self) -> None:
         nearest = next(folder for folder in (self.path, *self.path.parents) if folder.exists())
-        replaced = sum(path.stat().st_size for path in self._stale() if not path.is_symlink())
-        if (lacking := self.copied_bytes - replaced - shutil.disk_usage(nearest).free) > 0:
+        if (lacking := self.copied_bytes - shutil.disk_usage(nearest).free) > 0:
             raise SetupError(f"The disk of {self.path} lacks {lacking / 2**30:.1f} GiB for a copy of the weights.")
         if folders := [name for name in [*self._copies, *self.contents] if (self.path / name).is_dir()]:
             raise SetupError(f"{self.path / folders[0]} is a folder, where a file must go. Move it away.")
-        for path in self._stale():
-            path.unlink()
-        for name, source in (self._copies | self.contents).items():
-            path = self.path / name
-            path.parent.mkdir(parents=True, exist_ok=True)
-            # A rename leaves no file cut short, and replaces a link instead of writing through it.
-            partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
-            try:
+        # Every file is written in full before any is replaced, so a failure leaves the old ones as they were.
+        partials: dict[Path, Path] = {}
+        try:
+            for name, source in (self._copies | self.contents).items():
+                path = self.path / name
+                path.parent.mkdir(parents=True, exist_ok=True)
+                partial = partials[path] = path.with_name(f".{path.name}.{os.getpid()}.partial")
                 partial.write_bytes(source) if isinstance(source, bytes) else shutil.copyfile(source, partial)
-                partial.replace(path)
-            finally:
+            for path in self._stale() - partials.keys():
+                path.unlink()
+            for path, partial in partials.items():
+                partial.replace(path)  # This replaces a link instead of writing through it.
+        finally:
+            for partial in partials.values():
                 partial.unlink(missing_ok=True)
 
-    def _stale(self) -> list[Path]:
-        """The files of an earlier copy. Its shards would otherwise be loaded along with the new ones."""
-        folders = [self.path / name for name in self._copied.values()]
-        return [path for folder in folders if folder.is_dir() for path in folder.iterdir() if not path.is_dir()]
+    def _stale(self) -> set[Path]:
+        """The files of an earlier copy that a start would load along with the new ones."""
+        # A .pt file is a trainer's state, unless the weights themselves have that form.
+        loaded = (*_LOADED, ".pt") if any(name.endswith(".pt") for name in self._copies) else _LOADED
+        return {
+            path
+            for place in self._places
+            for pattern in ("*", "additional_chat_templates/*")
+            for path in (self.path / place).glob(pattern)
+            if path.name.endswith(loaded) and not path.name.endswith(UNUSED_FILES) and not path.is_dir()
+        }

@@ -3,7 +3,6 @@
 import json
 import re
 import shlex
-from importlib.metadata import distributions
 from pathlib import Path
 from typing import Any
 
@@ -15,14 +14,13 @@ from .deployment import Deployment
 from .folder import IGNORED
 from .inputs import EVERY, USUAL, parameter, write_inputs
 from .literals import python_literal
+from .release import PLUGINS, parse_pins, plugin_requirement
+from .requirements import VENDOR, pinned_requirements
 from .wheel import GPU_REQUIREMENTS
 
 COG_FILES = ("predict.py", "cog.yaml", "README.md", "requirements.txt", ".dockerignore", ".gitignore")
 RUNPOD_FILES = ("handler.py", "Dockerfile")
-VENDOR = "vendor"
-PINS_HEADING = "# Spout and its pins. `spout init . --upgrade` rewrites everything from this line on."
 
-_PLUGINS = {"bitsandbytes": "vllm-bnb-plugin", "gguf": "vllm-gguf-plugin"}
 _THINKING_INPUTS = ("thinking", "max_thinking_tokens", "include_reasoning")
 _THINKS = re.compile(r"think|<\|channel\|>analysis|<\|inner_prefix\|>", re.IGNORECASE)
 _VISION_KEYS = {"vision_config", "image_token_id", "image_token_index", "img_processor", "mm_vision_tower"}
@@ -38,13 +36,11 @@ _TEMPLATES = Environment(
 
 
 def render(name: str, /, **variables: Any) -> str:
-    pins = dict(line.split("==") for line in GPU_REQUIREMENTS.read_text().split())
-    return _TEMPLATES.get_template(f"{name.lstrip('.')}.jinja").render(pins=pins, **variables)
+    return _TEMPLATES.get_template(f"{name.lstrip('.')}.jinja").render(pins=_pins(), **variables)
 
 
-def pinned_requirements(wheel: str) -> str:
-    """Cog copies a wheel that is listed by its bare path, and can't follow `-r` to another file."""
-    return f"{PINS_HEADING}\n./{VENDOR}/{wheel}\n{GPU_REQUIREMENTS.read_text()}"
+def _pins() -> dict[str, str]:
+    return parse_pins(GPU_REQUIREMENTS.read_text())
 
 
 def project_files(title: str, deployment: Deployment, advice: Advice, wheel: str, runpod: bool) -> dict[str, str]:
@@ -67,7 +63,7 @@ def project_files(title: str, deployment: Deployment, advice: Advice, wheel: str
         "restricted": any(source.restriction for source in deployment.sources),
         "local": any(source.local_files for source in deployment.sources),
         "plugin": _plugin(deployment),
-        "requirements": pinned_requirements(wheel),
+        "requirements": pinned_requirements(wheel, _pins()),
         "wheel": f"{VENDOR}/{wheel}",
         "ignored": IGNORED,
         "runpod": runpod,
@@ -88,10 +84,9 @@ def _unusable_inputs(deployment: Deployment) -> set[str]:
 
 
 def _plugin(deployment: Deployment) -> str | None:
-    """It is pinned to the version that is installed here, if any is."""
     checkpoint = deployment.model.checkpoint
-    name = _PLUGINS.get(checkpoint.format if checkpoint else "") or _PLUGINS.get(deployment.settings.quantization or "")
-    return name and next((f"{name}=={package.version}" for package in distributions(name=name)), name)
+    name = PLUGINS.get(checkpoint.format if checkpoint else "") or PLUGINS.get(deployment.settings.quantization or "")
+    return name and plugin_requirement(name, _pins()["vllm"])
 
 
 def _fetch_command(values: Json) -> str:

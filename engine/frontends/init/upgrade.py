@@ -1,42 +1,98 @@
 """`spout init DIR --upgrade`: move a project to this Spout, and keep its owner's edits."""
 
-import re
+import zipfile
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+from jinja2 import TemplateError
 
 from ...errors import SetupError
+from . import requirements
 from .folder import Folder
-from .project import PINS_HEADING, RUNPOD_FILES, VENDOR, pinned_requirements, render
+from .merge import merge, python_version
+from .own_files import encode_like, read_text
+from .project import RUNPOD_FILES, render
+from .release import BUILD_FILES, Release
+from .requirements import MARKER, VENDOR
 from .wheel import make_wheel
 
-# The parts of each file that must suit the pins.
-_VERSIONS = {
-    "cog.yaml": (r"(?m)^  cuda: \S+", r"(?m)^  python_version: \S+", r"(?m)^  sdk_version: \S+", r"coglet==[\w.]+"),
-    "Dockerfile": (r"nvidia/cuda:[\d.]+", r"cuda-compat-\d+-\d+"),
-}
+_REQUIREMENTS = "requirements.txt"
 
 
-def upgrade_project(folder: Folder, runpod: bool) -> list[str]:
-    """Returns the names of the files that changed. With `runpod`, a project that lacks the worker's files gets them."""
-    requirements = folder.path / "requirements.txt"
-    own, heading, _ = (requirements.read_bytes() if requirements.is_file() else b"").partition(PINS_HEADING.encode())
-    if not heading:
-        raise SetupError(f"{folder.path} is not from `spout init`: it has no requirements.txt with: {PINS_HEADING}")
+@dataclass
+class Upgrade:
+    old: Release | None
+    """Unknown where the project's wheel is gone."""
+    new: Release
+    changed: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+
+    def __str__(self) -> str:
+        return f"from {self.old or 'an unknown Spout'} to {self.new}"
+
+
+def upgrade_project(folder: Folder, runpod: bool) -> Upgrade:
+    """With `runpod`, a project that lacks the worker's files gets them."""
+    texts = {name: read_text(path) for name in (_REQUIREMENTS, *BUILD_FILES) if (path := folder.path / name).is_file()}
+    if not requirements.has_pins(texts.get(_REQUIREMENTS, "")):
+        raise SetupError(f"{folder.path} is not from `spout init`: it has no {_REQUIREMENTS} with: {MARKER}")
     wheel, content = make_wheel()
-    files = {f"{VENDOR}/{wheel}": content, requirements.name: own + pinned_requirements(wheel).encode()}
-    if runpod:
-        files |= {name: render(name).encode() for name in RUNPOD_FILES if not (folder.path / name).exists()}
-    for name, patterns in _VERSIONS.items():
-        if (folder.path / name).is_file():
-            files[name], current = (folder.path / name).read_bytes(), render(name).encode()
-            for pattern in map(str.encode, patterns):
-                files[name] = re.sub(pattern, re.findall(pattern, current)[0], files[name])
+    upgrade = Upgrade(_old_release(folder, texts[_REQUIREMENTS]), Release.from_wheel(wheel, content))
+
+    merged = {}
+    for name in filter(texts.__contains__, BUILD_FILES):
+        merged[name], notes = merge(name, texts[name], upgrade.old, upgrade.new)
+        upgrade.warnings += notes
+    python = python_version(merged.get("cog.yaml", "")) or python_version(upgrade.new.files["cog.yaml"])
+    merged[_REQUIREMENTS] = _requirements(texts[_REQUIREMENTS], wheel, str(python), upgrade)
+
     folder.contents = {
-        name: data
-        for name, data in files.items()
-        if not (folder.path / name).is_file() or (folder.path / name).read_bytes() != data
+        name: encode_like(folder.path / name, text)
+        for name, text in merged.items()
+        if text.rstrip("\n") != texts[name].rstrip("\n")
     }
+    if runpod:
+        folder.contents |= {name: render(name).encode() for name in RUNPOD_FILES if not (folder.path / name).exists()}
+    # The wheel comes last, so that an interrupted upgrade still finds the old one when it is run again.
+    if not (path := folder.path / VENDOR / wheel).is_file() or path.read_bytes() != content:
+        folder.contents[f"{VENDOR}/{wheel}"] = content
     folder.write()
     remove_other_wheels(folder, wheel)
-    return list(folder.contents)
+    upgrade.changed = list(folder.contents)
+    return upgrade
+
+
+def _old_release(folder: Folder, text: str) -> Release | None:
+    listed = requirements.listed_wheel(text)
+    for path in sorted((folder.path / VENDOR).glob("cog_spout-*.whl"), key=lambda path: path.name != listed):
+        with suppress(
+            zipfile.BadZipFile, FileNotFoundError, TemplateError
+        ):  # Git LFS can leave a pointer in its place.
+            return Release.from_wheel(path.name, path.read_bytes())
+    return None
+
+
+def _requirements(text: str, wheel: str, python: str, upgrade: Upgrade) -> str:
+    old, new = upgrade.old, upgrade.new
+    above, below = requirements.own_parts(text, (old or new).pins, new.pins)
+    if not old and "==" in below:
+        raise SetupError(
+            f"{VENDOR}/ has no readable wheel of the project's Spout, which tells its pins from yours. Restore it. "
+            f'Or, in {_REQUIREMENTS}, move your own lines above "{MARKER}" and delete all below that line.'
+        )
+    if clashes := list(requirements.conflicts(above + below, old, new, python)):
+        raise SetupError(
+            f"The project can't move {upgrade}, and is unchanged. "
+            f"Loosen or remove these lines of its {_REQUIREMENTS}: {'; '.join(clashes)}."
+        )
+    if old and old.pins["vllm"] != new.pins["vllm"]:
+        before, above = above, requirements.repin_plugins(above, new.pins["vllm"])
+        upgrade.warnings += [
+            f"{was} was pinned for vLLM {old.pins['vllm']}, so {_REQUIREMENTS} now has {now}."
+            for was, now in zip(before.split("\n"), above.split("\n"), strict=True)
+            if was != now
+        ]
+    return above + requirements.pinned_requirements(wheel, new.pins) + below
 
 
 def remove_other_wheels(folder: Folder, wheel: str) -> None:

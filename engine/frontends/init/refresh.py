@@ -1,0 +1,128 @@
+"""`spout init DIR --refresh`: copy local weights or a template again, to where the project's predict.py has them."""
+
+import ast
+import tempfile
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from ...errors import SetupError
+from ...limits import Json
+from ...settings import Settings
+from ...weights.adapters import read_config
+from ...weights.preview import Preview, preview_other
+from .deployment import read_template
+from .folder import Folder
+
+_SOURCES = ("model", "base_model", "speculation", "loras", "template")
+# These decide which of a model's files a start reads.
+_READING = ("trust_remote_code", "allow_pickle")
+
+
+@dataclass
+class Copy:
+    setting: str
+    label: str
+    source: Path
+    place: str
+    """The project's name for it, as in predict.py."""
+
+
+def refresh_project(flags: Json, folder: Folder) -> tuple[list[Copy], list[str]]:
+    """`flags` name the new files as they would for `init`. Returns what was copied, and warnings."""
+    if not flags or flags.keys() - set(_SOURCES):
+        raise SetupError(
+            "--refresh needs the files to copy, as in --model ./runs/final, and also takes --loras, --base-model, "
+            "--speculation and --template. To change another setting, edit predict.py."
+        )
+    project = _project_settings(folder.path / "predict.py")
+    settings = Settings(**flags, **{name: project.get(name) for name in _READING})
+    copies, warnings = _plan(flags, settings, project, folder), []
+    for copy in copies:
+        if copy.setting == "template":
+            read_template(str(copy.source))
+            files = [copy.source]
+        else:
+            with tempfile.TemporaryDirectory(prefix="spout-") as scratch:
+                found = preview_other(settings, str(copy.source), Path(scratch), as_adapter=copy.setting == "loras")
+            _check_kind(copy, found, project)
+            warnings += _base_changes(copy, found, folder)
+            files = found.local_files
+        folder.replace(copy.place, copy.source, files)
+    folder.write()
+    return copies, warnings
+
+
+def _project_settings(path: Path) -> Json:
+    """The literal entries of SETTINGS. The file is not run, as it imports Cog and may do anything."""
+    try:
+        module = ast.parse(path.read_bytes())
+    except FileNotFoundError:
+        raise SetupError(f"{path.parent} is not from `spout init`: it has no predict.py.") from None
+    except (SyntaxError, ValueError) as error:
+        raise SetupError(f"{path} is not valid Python: {error}") from None
+    values: Json = {}
+    for node in module.body:
+        match node:
+            case ast.Assign([ast.Name("SETTINGS")], ast.Dict(keys, items)) | ast.AnnAssign(
+                ast.Name("SETTINGS"), _, ast.Dict(keys, items)
+            ):
+                for key, item in zip(keys, items, strict=True):
+                    with suppress(ValueError, TypeError):
+                        values[ast.literal_eval(key) if key else ""] = ast.literal_eval(item)
+    return values
+
+
+def _plan(flags: Json, settings: Settings, project: Json, folder: Folder) -> list[Copy]:
+    named = [(name, f"--{name.replace('_', '-')}", flags[name], project.get(name)) for name in flags if name != "loras"]
+    if "loras" in flags:
+        places = project["loras"] if isinstance(project.get("loras"), dict) else {}
+        named += [("loras", f"--loras {name}", source, places.get(name)) for name, source in settings.loras.items()]
+    copies: list[Copy] = []
+    for setting, label, source, value in named:
+        under = "templates" if setting == "template" else "weights"
+        local = isinstance(value, str) and (value.startswith("./") or (folder.path / value).exists())
+        place = folder.relative(folder.path / value) if local else None
+        if not place or not place.startswith(f"./{under}/"):
+            has = f"names {value}" if value else "has no plain entry for it"
+            raise SetupError(
+                f"{label}: SETTINGS in predict.py {has}, so the project has no copy in {under}/ to refresh."
+            )
+        path = Path(source).expanduser().absolute()
+        if not source or not path.exists():
+            raise SetupError(f"{label}: there is no {source} on this machine. Name the new files.")
+        if path.resolve() == folder.path / place:
+            raise SetupError(f"{label}: {source} is the project's own copy. Name the new files.")
+        for other in copies:
+            if other.place == place and other.source.resolve() != path.resolve():
+                raise SetupError(f"{other.label} and {label} share {place} in predict.py. Give each its own folder.")
+        copies.append(Copy(setting, label, path, place))
+    return copies
+
+
+def _check_kind(copy: Copy, found: Preview, project: Json) -> None:
+    """Refuse what the project's other settings could not start with."""
+    if copy.source.is_file() != copy.place.endswith(".gguf"):
+        raise SetupError(f"{copy.label}: a GGUF file and a folder can't replace each other. Edit predict.py first.")
+    if found.adapter and copy.setting in ("base_model", "speculation"):
+        raise SetupError(f"{copy.label}: {found.name} is an adapter, and this needs a whole model.")
+    if copy.setting != "model":
+        return
+    if found.checkpoint and project.get("base_model"):
+        raise SetupError(f"{found.name} is a whole model. First remove base_model from SETTINGS in predict.py.")
+    if found.adapter and not project.get("base_model"):
+        base = found.adapter.base_model_name_or_path
+        if not base or base.startswith(("/", ".", "~")) or Path(base).exists():
+            raise SetupError(
+                f"{found.name} names {base or 'nothing'} as its base, which the image won't have. "
+                "First add base_model to SETTINGS in predict.py."
+            )
+
+
+def _base_changes(copy: Copy, found: Preview, folder: Folder) -> list[str]:
+    """A base's name can change while its weights don't, so this is no refusal."""
+    with suppress(SetupError, OSError):  # A clone has no weights/.
+        was = read_config(copy.place, folder.path / copy.place).base_model_name_or_path
+        if found.adapter and (now := found.adapter.base_model_name_or_path) != was:
+            return [f"{found.name} was trained on {now}, and the copy that it replaces on {was}. Check the base."]
+    return []
