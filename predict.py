@@ -6,17 +6,21 @@ In a union, the list comes first, because `cog predict -i` reads a value as the 
 """
 
 import asyncio
+from typing import Any
 
 import cog
 from cog import BasePredictor, ConcatenateIterator, Input
 
 from engine.frontends.cog.prediction import check_health, set_up, start_prediction
 
+# Any of Spout's settings, or a default for a request field. A SPOUT_ variable wins over each.
+SETTINGS: dict[str, Any] = {}
+
 
 class Predictor(BasePredictor):
     def setup(self, weights: cog.Path | str | None = None) -> None:
         """Load and warm the engine. `weights` is COG_WEIGHTS."""
-        self.engine = set_up(self, weights)
+        self.engine = set_up(self, weights, **SETTINGS)
 
     def healthcheck(self) -> bool:
         return check_health(self.engine)

@@ -514,6 +514,40 @@ def test_the_runpod_handler_has_the_predictors_settings(folder, monkeypatch):
     assert os.getcwd() == str(folder)
 
 
+def test_the_runpod_handler_leaves_root_with_the_projects_settings(folder, tmp_path, monkeypatch):
+    create(folder, runpod=True, cache_dir=folder / "models")
+    monkeypatch.setattr(sys, "argv", ["handler.py"])
+    names = load(folder)
+    with patch.object(handler, "leave_root", side_effect=SystemExit) as leave_root, pytest.raises(SystemExit):
+        handler.run_worker(names["Predictor"], names["SETTINGS"])
+    settings, started_in = leave_root.call_args.args
+    assert (settings.hub_cache, started_in) == (folder / "models", str(tmp_path))
+
+
+def test_the_docs_settings_reach_the_engine_from_the_checkouts_predictor(folder, monkeypatch):
+    (example,) = re.findall(r"```python\n(SETTINGS.*?)```", (ROOT / "docs/replicate.md").read_text(), re.DOTALL)
+    source, count = re.subn(r"(?m)^SETTINGS.*\n", lambda _: example, (ROOT / "predict.py").read_text())
+    write(folder, {"predict.py": source.encode()})
+    assert count == 1 and inputs_of(folder) == inputs_of(ROOT)
+    monkeypatch.setattr("engine.frontends.cog.setup.keep_early_cancels", lambda: None)
+    with scripted_engines("plain", "Arr<|im_end|>"):
+        predictor = load(folder)["Predictor"]()
+        predictor.setup()
+        with predictor.engine as engine:
+            assert engine.settings.engine_args == {"enforce_eager": True}
+            assert engine.settings.defaults["system_prompt"] == "You are a pirate. Say 'Arr' often."
+
+
+def test_nothing_suggests_an_environment_that_cog_cannot_build(folder):
+    """Cog writes each entry into an ENV line as it stands."""
+    create(folder, runpod=True, engine_args={"enforce_eager": True}, defaults={"system_prompt": "Be brief."})
+    pages = [*ROOT.glob("docs/*.md"), ROOT / "README.md", folder / "README.md"]
+    blocks = [block for page in pages for block in re.findall(r"```ya?ml\n(.*?)```", page.read_text(), re.DOTALL)]
+    for text in [*blocks, *(path.read_text() for path in (*ROOT.glob("cog*.yaml"), folder / "cog.yaml"))]:
+        for config in yaml.safe_load_all(text):
+            assert all(re.fullmatch(r"\w+=[\w./:@,-]*", entry) for entry in config.get("environment", ())), text
+
+
 def edited(tmp_path, parameters):
     (tmp_path / "predict.py").write_text(f"TONES = ['dry', 'warm']\nasync def predict(self, {parameters}): ...")
     return openapi_schema(tmp_path / "predict.py")["components"]["schemas"]
