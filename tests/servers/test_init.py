@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import sys
 import zipfile
 
@@ -9,8 +10,8 @@ import pytest
 
 from engine.frontends.init.wheel import import_path
 from tests.support import models
-from tests.support.models import CHAT, assert_greedy
-from tests.support.processes import Server, run
+from tests.support.models import CHAT, ROOT, assert_greedy
+from tests.support.processes import SPOUT, Server, environment, run
 from tests.test_install import install, installed
 
 SYSTEM_PROMPT = 'You are "Rex" 🐕, and {never} say C:\\new.\nBe brief.'
@@ -84,3 +85,24 @@ def test_a_checkout_can_stand_in_for_the_package(project, tmp_path):
     program = "import predict; from spout.prompt.chat_template import load_template; print(load_template('chatml'))"
     variables = os.environ | {"PYTHONPATH": str(import_path(tmp_path))}
     assert "<|im_start|>" in run(sys.executable, "-c", program, cwd=project, env=variables)
+
+
+def test_the_docs_predictor_has_its_own_inputs_prompt_and_answer(tmp_path):
+    """On Cog's real server, over scripted tokens."""
+    models.fetch(models.SMALL)
+    run(*SPOUT, "init", tmp_path, "--model", models.SMALL, env=environment() | {"HF_HUB_OFFLINE": "1"})
+    (method,) = re.findall(r"```python\n( +async def predict.*?)```", (ROOT / "docs/ship.md").read_text(), re.DOTALL)
+    head = (tmp_path / "predict.py").read_text().partition("    async def predict")[0]
+    (tmp_path / "predict.py").write_text(f"import scripted\n{head}{method}")
+    scripted = (ROOT / "benchmarks/scripted.py").read_text()
+    (tmp_path / "scripted.py").write_text(re.sub(r"(?m)^from engine\b", "from spout", scripted))
+    with Server("cog", "--port", "0", folder=tmp_path, model=models.SMALL, return_token_ids=True) as cog:
+        schema = cog.http.get("/openapi.json").json()["components"]["schemas"]["Input"]
+        assert schema["properties"].keys() == {"text", "language", "shout", "max_new_tokens"}
+        assert schema["required"] == ["text"]
+        plain = cog.predict({"text": "Hello", "max_new_tokens": 8})
+        assert plain["metrics"]["prompt_token_ids"] == models.prompt_ids({"prompt": "Translate into French:\n\nHello"})
+        assert (answer := "".join(plain["output"])).startswith("The keeper")
+        chunks = cog.stream_text({"text": "Hello", "language": "German", "shout": True, "max_new_tokens": 8})
+        assert "".join(chunks) == answer.upper()
+        assert cog.http.post("/predictions", json={"input": {"text": "Hello", "language": "Manx"}}).status_code == 422
