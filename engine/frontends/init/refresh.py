@@ -81,8 +81,9 @@ def _plan(flags: Json, settings: Settings, project: Json, folder: Folder) -> lis
     copies: list[Copy] = []
     for setting, label, source, value in named:
         under = "templates" if setting == "template" else "weights"
-        local = isinstance(value, str) and (value.startswith("./") or (folder.path / value).exists())
-        place = folder.relative(folder.path / value) if local else None
+        place = None
+        if isinstance(value, str) and (value.startswith("./") or (folder.path / value).exists()):
+            place = folder.relative(folder.path / value)
         if not place or not place.startswith(f"./{under}/"):
             has = f"names {value}" if value else "has no plain entry for it"
             raise SetupError(

@@ -49,7 +49,7 @@ def own_parts(text: str, *pin_sets: dict[str, str]) -> tuple[str, str]:
 
 
 def repin_plugins(text: str, vllm: str) -> str:
-    """`init` pinned the plugin to suit another vLLM."""
+    """Pin each of vLLM's plugins again, since `init` chose its version for the old vLLM."""
     pattern = rf"(?m)^({'|'.join(PLUGINS.values())})==[\w.+]+$"
     return re.sub(pattern, lambda match: plugin_requirement(match[1], vllm), text)
 

@@ -65,9 +65,8 @@ def upgrade_project(folder: Folder, runpod: bool) -> Upgrade:
 def _old_release(folder: Folder, text: str) -> Release | None:
     listed = requirements.listed_wheel(text)
     for path in sorted((folder.path / VENDOR).glob("cog_spout-*.whl"), key=lambda path: path.name != listed):
-        with suppress(
-            zipfile.BadZipFile, FileNotFoundError, TemplateError
-        ):  # Git LFS can leave a pointer in its place.
+        # A clone without Git LFS can have a pointer file in the wheel's place.
+        with suppress(zipfile.BadZipFile, FileNotFoundError, TemplateError):
             return Release.from_wheel(path.name, path.read_bytes())
     return None
 
