@@ -65,7 +65,7 @@ def obstacle(settings: Settings, user: pwd.struct_passwd) -> str | None:
 
 @contextmanager
 def _checking_as(user: pwd.struct_passwd) -> Iterator[None]:
-    """`os.access` goes by the real ids and all else by the effective ones, so root can list what `user` is asked."""
+    """Change only the real ids. `os.access` then answers for `user`, while root can still list every folder."""
     with ExitStack() as undo:
         groups = os.getgroups()
         os.setgroups(_groups())
@@ -78,7 +78,7 @@ def _checking_as(user: pwd.struct_passwd) -> Iterator[None]:
 
 
 def _groups() -> list[int]:
-    """Those of `docker run --group-add` stay."""
+    """The supplementary groups to keep: those from `docker run --group-add`, without root's."""
     return [group for group in os.getgroups() if group]
 
 
@@ -119,7 +119,11 @@ def _tree(top: Path, written: bool) -> Iterator[tuple[Path, int]]:
 
 
 def _need(path: Path, written: bool) -> tuple[Path, int]:
-    """A cache's files are replaced and not changed, except for its locks. Root can't write a read-only mount either."""
+    """The access that a start needs to `path`.
+
+    In a cache, only folders and lock files are written, as other files are replaced whole. A read-only mount needs no
+    write access, since root has none there either.
+    """
     is_folder = path.is_dir()
     writes = written and (is_folder or (path.name.endswith("lock") and path.exists()))
     if writes and os.statvfs(path).f_flag & os.ST_RDONLY:

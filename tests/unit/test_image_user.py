@@ -143,7 +143,7 @@ def test_the_command_starts_again_as_the_user_or_says_why_not(top, user):
     reason = f"Running as root, because the user nobody (uid {user.pw_uid}) can't write to {top}/volume."
     assert start(top / "volume", "nobody") == ("still root", reason)
     assert "has no user missing" in start("models", "missing")[1]
-    assert start("models", "") == ("still root", "")
+    assert start("models", "") == start("models", "root") == ("still root", "")
 
 
 def test_a_user_from_docker_run_gets_a_home_and_a_name(tmp_path, monkeypatch):

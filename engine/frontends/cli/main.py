@@ -153,7 +153,8 @@ def _dispatch(arguments: argparse.Namespace, for_runpod: list[str]) -> int:
 
         return serve_cog(flags, arguments.host, arguments.port)
     settings = Settings(**flags)
-    if arguments.command in ("serve", "fetch"):  # What root fetched would keep a later worker from leaving root.
+    # A cache that root has filled would make every later worker on that volume stay root.
+    if arguments.command in ("serve", "fetch"):
         leave_root(settings)
     if arguments.command == "serve":
         from ..http.server import serve
