@@ -96,7 +96,8 @@ def test_the_docs_predictor_has_its_own_inputs_prompt_and_answer(tmp_path):
     (tmp_path / "predict.py").write_text(f"import scripted\n{head}{method}")
     scripted = (ROOT / "benchmarks/scripted.py").read_text()
     (tmp_path / "scripted.py").write_text(re.sub(r"(?m)^from engine\b", "from spout", scripted))
-    with Server("cog", "--port", "0", folder=tmp_path, model=models.SMALL, return_token_ids=True) as cog:
+    options = {"folder": tmp_path, "variables": {"PYTHONPATH": f"{ROOT}{os.pathsep}{tmp_path}"}}
+    with Server("cog", "--port", "0", **options, model=models.SMALL, return_token_ids=True) as cog:
         schema = cog.http.get("/openapi.json").json()["components"]["schemas"]["Input"]
         assert schema["properties"].keys() == {"text", "language", "shout", "max_new_tokens"}
         assert schema["required"] == ["text"]

@@ -1,6 +1,7 @@
 """`spout init`, with no engine: what it writes, what it refuses, and what it says about a model."""
 
 import ast
+import asyncio
 import json
 import logging
 import os
@@ -536,6 +537,21 @@ def test_the_docs_settings_reach_the_engine_from_the_checkouts_predictor(folder,
         with predictor.engine as engine:
             assert engine.settings.engine_args == {"enforce_eager": True}
             assert engine.settings.defaults["system_prompt"] == "You are a pirate. Say 'Arr' often."
+
+
+def test_the_docs_predictor_builds_its_own_prompt_and_changes_the_answer(folder, monkeypatch):
+    create(folder)
+    (method,) = re.findall(r"```python\n( +async def predict.*?)```", (ROOT / "docs/ship.md").read_text(), re.DOTALL)
+    head = (folder / "predict.py").read_text().partition("    async def predict")[0]
+    (folder / "predict.py").write_text(head + method)
+    assert list(inputs_of(folder)) == ["text", "language", "shout", "max_new_tokens"]
+    monkeypatch.setattr("engine.frontends.cog.setup.keep_early_cancels", lambda: None)
+    with scripted_engines("plain", "Hallo<|im_end|>") as backend:
+        predictor = load(folder)["Predictor"]()
+        predictor.setup()
+        with predictor.engine:
+            assert "".join(asyncio.run(predictor.predict(text="Hello", language="German", shout=True))) == "HALLO"
+    assert backend.calls[-1].sequences == [prompt_ids({"prompt": "Translate into German:\n\nHello"})]
 
 
 def test_nothing_suggests_an_environment_that_cog_cannot_build(folder):
