@@ -19,6 +19,7 @@ from .shape import expert_count, language_config
 
 _LEGACY_CONFIGS = ("quantize_config.json", "quant_config.json")
 _PLUGINS = {"bitsandbytes": ("vllm-bnb-plugin", "bnb"), "gguf": ("vllm-gguf-plugin", "gguf")}
+_TRAINER_STATE = ("optimizer", "scheduler", "scaler", "rng_state")
 _SHARD = re.compile(r"(.+)-(?!00000)\d{5}-of-(\d{5})(\.\w+)")
 INDEXES = {".safetensors": "model.safetensors.index.json", ".bin": "pytorch_model.bin.index.json"}
 
@@ -56,6 +57,7 @@ def weight_files(names: Collection[str], index_folder: Path, source: str, allow_
     pickled = [
         name for name in top if name.endswith(".pt") or name.startswith("pytorch_model") and name.endswith(".bin")
     ]
+    pickled = [name for name in pickled if not name.startswith(_TRAINER_STATE)]
     if not safe and not pickled:
         if any(name.endswith(".gguf") for name in names):
             require_plugin("gguf", source)
@@ -70,6 +72,8 @@ def weight_files(names: Collection[str], index_folder: Path, source: str, allow_
     # Quantisers often leave behind the index of the original, which lists none of the files that are there.
     if not shards.isdisjoint(found):
         return sorted(shards)
+    # Mistral's own format is a second copy of the same weights.
+    found = [name for name in found if not name.startswith("consolidated")] or found
     # Without an index, as in EXL2 checkpoints, only the names tell how many shards there are.
     if numbered := _SHARD.fullmatch(min(found)):
         stem, count, suffix = numbered.groups()

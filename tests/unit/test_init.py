@@ -1,6 +1,7 @@
 """`spout init`, with no engine: what it writes, what it refuses, and what it says about a model."""
 
 import ast
+import asyncio
 import json
 import logging
 import os
@@ -9,6 +10,7 @@ import runpy
 import shlex
 import shutil
 import sys
+import tomllib
 import zipfile
 from functools import cache
 from unittest.mock import patch
@@ -29,12 +31,14 @@ from engine.frontends.cog.schema import max_concurrency, openapi_schema
 from engine.frontends.init import handler, init, project, wheel
 from engine.frontends.init.inputs import EVERY, USUAL, parameter
 from engine.frontends.init.literals import cog_literal, python_literal
+from engine.frontends.init.requirements import PINS_HEADING
 from engine.weights.fetch import prepare
 from tests.support.hub import hub, use_in_this_process
 from tests.support.models import ROOT, SHARED, SMALL, WEATHER, prompt_ids
 from tests.support.thinking import scripted_engines
 
-WHEEL = "cog_spout-0.1.0-py3-none-any.whl"
+VERSION = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
+WHEEL = f"cog_spout-{VERSION}-py3-none-any.whl"
 LLAMA_8B = {
     "architectures": ["LlamaForCausalLM"],
     "model_type": "llama",
@@ -101,8 +105,7 @@ def surroundings(server, monkeypatch, tmp_path, caplog):
     use_in_this_process(server, monkeypatch)
     server.repos, server.listed_sizes = {"acme/llama": checkpoint_files()}, {"model.safetensors": LLAMA_8B_BYTES}
     server.asked.clear()
-    for module in ("command", "upgrade"):
-        monkeypatch.setattr(f"engine.frontends.init.{module}.make_wheel", built_wheel)
+    monkeypatch.setattr("engine.frontends.init.command.make_wheel", built_wheel)
     monkeypatch.setattr(logging.getLogger("spout"), "handlers", [caplog.handler])
     monkeypatch.setattr(logging.getLogger("spout"), "propagate", False)
     monkeypatch.setattr("engine.frontends.cog.setup.show_progress", lambda: None)
@@ -440,29 +443,7 @@ def test_offline_it_reads_the_cache_or_says_that_it_could_not(folder, monkeypatc
 def test_a_plugin_that_the_weights_need_is_required(folder, server):
     server.repos["acme/llama"] = checkpoint_files(quantization_config={"load_in_4bit": True})
     create(folder)
-    assert "\nvllm-bnb-plugin" in (folder / "requirements.txt").read_text().partition(project.PINS_HEADING)[0]
-
-
-def test_an_upgrade_replaces_spout_and_keeps_every_edit(folder, capsys):
-    create(folder, runpod=True)
-    for name in ("predict.py", "cog.yaml", "requirements.txt", "Dockerfile", "README.md"):
-        (folder / name).write_text("# Mine\n" + (folder / name).read_text())
-    current = contents(folder)
-    for name in ("cog.yaml", "requirements.txt", "Dockerfile"):
-        older = re.sub(r"0\.23\.1|0\.1\.0|0\.32\.0", "0.0.9", (folder / name).read_text())
-        (folder / name).write_text(older.replace("13.0", "12.8").replace("13-0", "12-8"))
-    (folder / "vendor" / WHEEL).rename(folder / "vendor" / WHEEL.replace("0.1.0", "0.0.9"))
-    for said in ("Updated vendor/", "already has this Spout"):
-        assert init({}, folder, upgrade=True) == 0
-        assert contents(folder) == current and said in capsys.readouterr().out
-    handler_text = current.pop("handler.py")
-    (folder / "handler.py").unlink()
-    init({}, folder, runpod=True, upgrade=True)
-    assert contents(folder) == current | {"handler.py": handler_text}
-    with pytest.raises(SetupError, match="edit predict.py"):
-        init({"model": "acme/other"}, folder, upgrade=True)
-    with pytest.raises(SetupError, match="is not from `spout init`"):
-        init({}, folder / "vendor", upgrade=True)
+    assert "\nvllm-bnb-plugin" in (folder / "requirements.txt").read_text().partition(PINS_HEADING)[0]
 
 
 def test_the_runpod_handler_has_the_predictors_settings(folder, monkeypatch):
@@ -478,6 +459,55 @@ def test_the_runpod_handler_has_the_predictors_settings(folder, monkeypatch):
         {"model": "acme/llama", "dtype": "bfloat16", "defaults": defaults}, True, ["--rp_serve_api"]
     )
     assert os.getcwd() == str(folder)
+
+
+def test_the_runpod_handler_leaves_root_with_the_projects_settings(folder, tmp_path, monkeypatch):
+    create(folder, runpod=True, cache_dir=folder / "models")
+    monkeypatch.setattr(sys, "argv", ["handler.py"])
+    names = load(folder)
+    with patch.object(handler, "leave_root", side_effect=SystemExit) as leave_root, pytest.raises(SystemExit):
+        handler.run_worker(names["Predictor"], names["SETTINGS"])
+    settings, started_in = leave_root.call_args.args
+    assert (settings.hub_cache, started_in) == (folder / "models", str(tmp_path))
+
+
+def test_the_docs_settings_reach_the_engine_from_the_checkouts_predictor(folder, monkeypatch):
+    (example,) = re.findall(r"```python\n(SETTINGS.*?)```", (ROOT / "docs/replicate.md").read_text(), re.DOTALL)
+    source, count = re.subn(r"(?m)^SETTINGS.*\n", lambda _: example, (ROOT / "predict.py").read_text())
+    write(folder, {"predict.py": source.encode()})
+    assert count == 1 and inputs_of(folder) == inputs_of(ROOT)
+    monkeypatch.setattr("engine.frontends.cog.setup.keep_early_cancels", lambda: None)
+    with scripted_engines("plain", "Arr<|im_end|>"):
+        predictor = load(folder)["Predictor"]()
+        predictor.setup()
+        with predictor.engine as engine:
+            assert engine.settings.engine_args == {"enforce_eager": True}
+            assert engine.settings.defaults["system_prompt"] == "You are a pirate. Say 'Arr' often."
+
+
+def test_the_docs_predictor_builds_its_own_prompt_and_changes_the_answer(folder, monkeypatch):
+    create(folder)
+    (method,) = re.findall(r"```python\n( +async def predict.*?)```", (ROOT / "docs/ship.md").read_text(), re.DOTALL)
+    head = (folder / "predict.py").read_text().partition("    async def predict")[0]
+    (folder / "predict.py").write_text(head + method)
+    assert list(inputs_of(folder)) == ["text", "language", "shout", "max_new_tokens"]
+    monkeypatch.setattr("engine.frontends.cog.setup.keep_early_cancels", lambda: None)
+    with scripted_engines("plain", "Hallo<|im_end|>") as backend:
+        predictor = load(folder)["Predictor"]()
+        predictor.setup()
+        with predictor.engine:
+            assert "".join(asyncio.run(predictor.predict(text="Hello", language="German", shout=True))) == "HALLO"
+    assert backend.calls[-1].sequences == [prompt_ids({"prompt": "Translate into German:\n\nHello"})]
+
+
+def test_nothing_suggests_an_environment_that_cog_cannot_build(folder):
+    """Cog writes each entry into an ENV line as it stands."""
+    create(folder, runpod=True, engine_args={"enforce_eager": True}, defaults={"system_prompt": "Be brief."})
+    pages = [*ROOT.glob("docs/*.md"), ROOT / "README.md", folder / "README.md"]
+    blocks = [block for page in pages for block in re.findall(r"```ya?ml\n(.*?)```", page.read_text(), re.DOTALL)]
+    for text in [*blocks, *(path.read_text() for path in (*ROOT.glob("cog*.yaml"), folder / "cog.yaml"))]:
+        for config in yaml.safe_load_all(text):
+            assert all(re.fullmatch(r"\w+=[\w./:@,-]*", entry) for entry in config.get("environment", ())), text
 
 
 def edited(tmp_path, parameters):

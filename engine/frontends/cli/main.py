@@ -14,11 +14,21 @@ from ...errors import RequestError, SpoutError
 from ...limits import Json
 from ...request import ALIASES, Request
 from ...settings import Settings
+from ..image_user import leave_root
 from ..lifecycle import show_progress
 from .printer import notify
 from .reading import join_stdin, noting_unread_stdin, read_json, read_prompt
+from .version import describe_versions
 
 _DEPLOYING = ("cog", "serve", "runpod", "init")
+
+
+class _ShowVersions(argparse.Action):
+    """argparse's own action would need the text on every run, and would join its lines."""
+
+    def __call__(self, parser: argparse.ArgumentParser, *_: Any, **__: Any) -> None:
+        print(describe_versions())
+        parser.exit()
 
 
 def _add_flags(parser: argparse.ArgumentParser, title: str, model: Any, names: Iterable[str]) -> None:
@@ -54,6 +64,7 @@ def build_parser() -> argparse.ArgumentParser:
         description="Stream text from an open LLM, on vLLM.",
         epilog="In a checkout there are also ./spout test and ./spout bench.",
     )
+    parser.add_argument("--version", action=_ShowVersions, nargs=0, help="Print Spout's version and vLLM's.")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     jobs = {
         "run": "Stream one answer to stdout.",
@@ -76,6 +87,9 @@ def build_parser() -> argparse.ArgumentParser:
     sub["init"].add_argument("--runpod", action="store_true", help="Also write a RunPod handler and Dockerfile.")
     sub["init"].add_argument("--force", action="store_true", help="Overwrite files that are already there.")
     sub["init"].add_argument("--upgrade", action="store_true", help="Move a project to this Spout, and keep its edits.")
+    sub["init"].add_argument(
+        "--refresh", action="store_true", help="Copy --model or --loras into a project again, and keep its edits."
+    )
     sub["check"].add_argument(
         "--output", default="spout-check.json", metavar="FILE", help="The JSON report (default: spout-check.json)."
     )
@@ -127,16 +141,21 @@ def _dispatch(arguments: argparse.Namespace, for_runpod: list[str]) -> int:
     if arguments.command == "init":
         from ..init import init
 
-        return init(flags, arguments.folder, runpod=arguments.runpod, force=arguments.force, upgrade=arguments.upgrade)
+        return init(flags, arguments.folder, **_given(arguments, ("runpod", "force", "upgrade", "refresh")))
     if arguments.command == "runpod":
+        from ..runpod.variables import worker_vllm_settings
         from ..runpod.worker import work
 
+        leave_root(worker_vllm_settings(flags))
         return work(flags, arguments.stream, for_runpod)
     if arguments.command == "cog":
         from ..cog.server import serve_cog
 
         return serve_cog(flags, arguments.host, arguments.port)
     settings = Settings(**flags)
+    # A cache that root has filled would make every later worker on that volume stay root.
+    if arguments.command in ("serve", "fetch"):
+        leave_root(settings)
     if arguments.command == "serve":
         from ..http.server import serve
 

@@ -171,6 +171,7 @@ def _template_file(template: str) -> str:
         return template
     with tempfile.NamedTemporaryFile(prefix="spout-", suffix=".jinja", delete=False) as file:
         file.write(os.fsencode(template))
+        os.fchmod(file.fileno(), 0o644)  # A file that only root can read would keep the image's worker root.
     atexit.register(Path(file.name).unlink, missing_ok=True)
     return file.name
 

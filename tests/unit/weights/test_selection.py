@@ -15,7 +15,6 @@ SHARDED = dict.fromkeys(SHARDS, weights())
 SINGLE = {"model.safetensors": weights()}
 CONSOLIDATED = {"consolidated.safetensors": weights()}
 STALE = {INDEX: index("model-00001-of-00003.safetensors")}
-CHOOSES_BOTH = pytest.mark.xfail(strict=True, reason="without an index, weight_files keeps consolidated.safetensors")
 
 
 def loaded_by_vllm(folder, load_format):
@@ -43,8 +42,8 @@ def prepare_in(project):
         (SHARDED | STALE, SHARDED),
         (SINGLE | {INDEX: b"{}"}, SINGLE),
         (SHARDED | CONSOLIDATED | {INDEX: index(*SHARDS)}, SHARDED),
-        pytest.param(SHARDED | CONSOLIDATED, SHARDED, marks=CHOOSES_BOTH),
-        pytest.param(SINGLE | CONSOLIDATED | STALE, SINGLE, marks=CHOOSES_BOTH),
+        (SHARDED | CONSOLIDATED, SHARDED),
+        (SINGLE | CONSOLIDATED | STALE, SINGLE),
         (SHARDED | {"value_head.safetensors": weights()}, SHARDED),
         (SINGLE | adapter_files("acme/model"), SINGLE),
         ({"pytorch_model.bin": b"x", "adapter_model.safetensors": weights()}, ["pytorch_model.bin"]),
