@@ -10,6 +10,7 @@ from engine.backend.vllm.hardware import Hardware
 from engine.frontends.listening import bind
 from engine.frontends.runpod.inputs import simple_request
 from engine.frontends.runpod.variables import worker_vllm_settings
+from engine.weights.fetch import Prepared
 from engine.weights.formats import Checkpoint
 
 pytestmark = pytest.mark.each_vllm
@@ -40,6 +41,12 @@ def test_bad_settings_are_named(values):
 @pytest.mark.parametrize(("gpus", "used"), [(1, 1), (2, 2), (3, 2), (8, 8)])
 def test_tensor_parallelism_takes_the_gpus_that_divide_the_model(gpus, used):
     assert on_gpus(gpus)["tensor_parallel_size"] == used
+
+
+def test_tensor_parallelism_must_divide_the_draft_model_too():
+    draft = replace(AWQ, config=MISTRAL | {"num_attention_heads": 14, "num_key_value_heads": 2}, format="plain")
+    prepared = Prepared(**vars(AWQ), tokenizer=AWQ.folder, draft=draft)
+    assert engine_arguments(Settings(), prepared, Hardware("gpu", 8, (9, 0)), False)["tensor_parallel_size"] == 2
 
 
 def test_gpu_arguments_are_vllms_and_leave_its_fast_paths_on():

@@ -8,6 +8,7 @@ import threading
 import psutil
 import pytest
 
+from engine.backend.vllm.cpu import has_v1_runner
 from engine.backend.vllm.overlap import start_beside
 from engine.weights.read_ahead import reading_ahead
 
@@ -70,6 +71,7 @@ def test_reading_ahead_goes_through_the_files_up_to_its_bound(tmp_path, most, ex
 
 
 @pytest.mark.slow
+@pytest.mark.skipif(not has_v1_runner(), reason="only the CPU's vLLM imports it at the start")
 def test_vllms_web_api_is_imported_only_when_its_class_is_asked_about():
     program = """
 import sys

@@ -25,9 +25,9 @@ FAMILIES = {
 }
 
 
-def write_tiny(family, folder):
+def write_tiny(family, folder, **changes):
     torch.manual_seed(0)
-    config = AutoConfig.for_model(family, **TINY | FAMILIES[family])
+    config = AutoConfig.for_model(family, **TINY | FAMILIES[family] | changes)
     model = AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval().requires_grad_(False)
     for weight in model.parameters():
         weight += 0.1 * torch.randn_like(weight)
@@ -37,6 +37,7 @@ def write_tiny(family, folder):
 
 
 @pytest.mark.slow
+@pytest.mark.each_vllm
 @pytest.mark.parametrize("family", FAMILIES)
 def test_each_step_agrees_with_transformers(family, tmp_path):
     ids = list(range(500, 540))
@@ -44,6 +45,18 @@ def test_each_step_agrees_with_transformers(family, tmp_path):
     with Engine(model=tmp_path, dtype="float32") as engine:
         for end in range(28, len(ids) + 1):
             assert logprob_error(engine, ids[:end], expected[end - 1]) < 0.002
+
+
+@pytest.mark.slow
+@pytest.mark.each_vllm
+def test_longrope_gets_as_much_of_its_long_context_as_fits(tmp_path):
+    rope = {"rope_type": "longrope", "short_factor": [1.0] * 16, "long_factor": [2.0] * 16, "rope_theta": 1e4}
+    lengths = {"original_max_position_embeddings": 64, "max_position_embeddings": 2**20}
+    model = write_tiny("phi3", tmp_path, rope_parameters=rope | {"original_max_position_embeddings": 64}, **lengths)
+    ids = list(range(500, 600))
+    with Engine(model=tmp_path, dtype="float32", engine_args={"kv_cache_memory_bytes": 2**22}) as engine:
+        assert 1024 < engine.model.backend.context <= 2048
+        assert logprob_error(engine, ids, model(torch.tensor([ids])).logits[0, -1].log_softmax(-1).detach()) < 0.002
 
 
 @pytest.mark.slow

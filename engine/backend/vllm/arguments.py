@@ -2,8 +2,10 @@
 
 from ...limits import MAX_IMAGES, Json
 from ...settings import Settings
+from ...weights.context import model_context
 from ...weights.fetch import Prepared
-from ...weights.formats import Checkpoint, language_config
+from ...weights.formats import Checkpoint
+from ...weights.shape import language_config
 from . import cpu
 from .cgroup import usable_memory
 from .environment import PARALLEL_SIZES
@@ -16,11 +18,12 @@ _GIB = 2**30
 
 
 def engine_arguments(settings: Settings, checkpoint: Checkpoint, hardware: Hardware, metrics: bool) -> Json:
+    context = model_context(checkpoint.config, settings.engine_args)
     arguments: Json = {
         "served_model_name": settings.model_name,
         "tokenizer_mode": "hf",
         "trust_remote_code": settings.trust_remote_code,
-        "max_model_len": settings.max_model_len or -1,  # -1 is the most that fits.
+        "max_model_len": settings.max_model_len or context.max_model_len,
         "max_num_seqs": settings.max_concurrency + settings.max_mixes,  # A mix takes two.
         "enable_prefix_caching": True,
         "generation_config": "vllm",  # A request's defaults are the same for every checkpoint.
@@ -36,8 +39,6 @@ def engine_arguments(settings: Settings, checkpoint: Checkpoint, hardware: Hardw
     if checkpoint.format in ("plain", "awq", "gptq", "compressed-tensors"):
         # The files that were checked, even where Mistral's own format lies beside them.
         arguments |= {"config_format": "hf", "load_format": "hf"}
-    if checkpoint.legacy_quantization:
-        arguments["hf_overrides"] = {"quantization_config": checkpoint.quantization}
     if settings.quantization not in (None, "8bit"):
         arguments["quantization"] = settings.quantization
     on_device = _gpu_arguments if hardware.device == "gpu" else _cpu_arguments
@@ -45,6 +46,10 @@ def engine_arguments(settings: Settings, checkpoint: Checkpoint, hardware: Hardw
     if settings.dtype:
         arguments["dtype"] = settings.dtype
     arguments |= settings.engine_args | {"model": str(checkpoint.folder)}
+    if context.hf_overrides:
+        arguments["hf_overrides"] = context.hf_overrides
+    if checkpoint.legacy_quantization:
+        arguments["hf_overrides"] = {"quantization_config": checkpoint.quantization} | context.hf_overrides
     return arguments | _graph_sizes(arguments) if hardware.device == "gpu" else arguments
 
 
@@ -98,7 +103,9 @@ def _gpu_arguments(settings: Settings, checkpoint: Checkpoint, hardware: Hardwar
         # Per-channel FP8 needs FP8 arithmetic; older cards get the weight-only Marlin kernel.
         arguments["quantization"] = "fp8_per_channel" if hardware.capability >= (8, 9) else "fp8_per_tensor"
     if not settings.engine_args.keys() & set(PARALLEL_SIZES):
-        arguments["tensor_parallel_size"] = max(n for n in range(1, hardware.gpus + 1) if checkpoint.splits_into(n))
+        models = [checkpoint, *([checkpoint.draft] if isinstance(checkpoint, Prepared) and checkpoint.draft else [])]
+        sizes = (size for size in range(1, hardware.gpus + 1) if all(model.splits_into(size) for model in models))
+        arguments["tensor_parallel_size"] = max(sizes)
     return arguments
 
 

@@ -125,6 +125,8 @@ class Startup:
 
         self._loop_clock = time.pthread_getcpuclockid(threading.get_ident())
         config = configure(arguments)
+        if not self._settings.max_model_len and "max_model_len" not in self._settings.engine_args:
+            config.model_config.original_max_model_len = -1  # A length that we chose may shrink to fit the memory.
         if config.parallel_config.enable_batch_sharded_sampling:
             raise SetupError("SPOUT_ENGINE_ARGS: enable_batch_sharded_sampling would part the two halves of a mix")
         if not spans_hosts(arguments):

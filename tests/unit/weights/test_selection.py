@@ -47,6 +47,7 @@ def prepare_in(project):
         (SHARDED | {"value_head.safetensors": weights()}, SHARDED),
         (SINGLE | adapter_files("acme/model"), SINGLE),
         ({"pytorch_model.bin": b"x", "adapter_model.safetensors": weights()}, ["pytorch_model.bin"]),
+        ({"pytorch_model.bin": b"x", "optimizer.pt": b"x", "scheduler.pt": b"x"}, ["pytorch_model.bin"]),
         ({"pytorch_model.bin": b"x", "adapter_model.bin": b"x"} | STALE, ["pytorch_model.bin"]),
     ],
 )
