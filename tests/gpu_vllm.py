@@ -20,6 +20,7 @@ UV = [sys.executable, "-m", "uv", "--quiet"]
 ONLY_FOR_A_GPU = re.compile(
     "torch|nvidia|cuda|nccl|nvtx|pynv|flashinfer|tilelang|tokenspeed|quack|humming|z3|instanttensor|fastsafetensors"
 )
+SELECTION = ["-m", "each_vllm and not slow"]
 # With CUDA_VISIBLE_DEVICES empty, vLLM keeps Triton on although it finds no driver.
 VARIABLES = {"VLLM_TARGET_DEVICE": "cpu", "TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
 
@@ -38,7 +39,7 @@ def pins_for(release):
         return pins.read_text().split()
 
 
-def build(release):
+def build(release=None):
     """The Python of an environment with this release, or by default the GPU set's."""
     present = {f"{re.sub('[_.]', '-', one.name.lower())}=={one.version}" for one in distributions()}
     pins = [pin for pin in pins_for(release) if pin not in present and not ONLY_FOR_A_GPU.match(pin)]
@@ -71,9 +72,4 @@ def main(arguments):
         return "spout: that vLLM could not be installed, for the reason above."
     if misfits := subprocess.run([python, "-m", "tests.support.misfits"]).returncode:
         print("spout: the tests that start an engine will fail until those are mended.", file=sys.stderr)
-    selection = [] if "-m" in arguments else ["-m", "each_vllm and not slow"]
-    return subprocess.run([python, "-P", "-m", "pytest", *selection, *arguments]).returncode or misfits
-
-
-if __name__ == "__main__":
-    sys.exit(main(sys.argv[1:]))
+    return subprocess.run([python, "-P", "-m", "pytest", *SELECTION, *arguments]).returncode or misfits

@@ -132,4 +132,5 @@ def test_the_launcher_spares_a_venv_that_it_did_not_make(tmp_path):
 def test_the_gpu_set_resolves_for_the_images_python():
     version = yaml.safe_load((ROOT / "cog.yaml").read_text())["build"]["python_version"]
     target = ["--python-version", version, "--python-platform", "x86_64-manylinux_2_35", "--python", sys.executable]
-    assert "vllm==0.32.0" in run(*UV, "pip", "compile", ROOT / "requirements/gpu.txt", *target)
+    (pin,) = (name for name in PROJECT["optional-dependencies"]["gpu"] if name.startswith("vllm"))
+    assert pin in run(*UV, "pip", "compile", ROOT / "requirements/gpu.txt", *target)

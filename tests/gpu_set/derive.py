@@ -41,7 +41,6 @@ def report(config, *_, **__):
             "dtype": str(model.dtype),
             "kernels": kernels(config),
             "attention": get_attn_backend(model.get_head_size(), model.dtype, "auto").get_name(),
-            "runner": "V2" if config.use_v2_model_runner else "V1",
             "tensor_parallel_size": config.parallel_config.tensor_parallel_size,
             "batched_tokens": config.scheduler_config.max_num_batched_tokens,
             "sequences": config.scheduler_config.max_num_seqs,

@@ -68,7 +68,6 @@ def test_what_vllm_derives_from_our_arguments(derive, card, count, used):
         "dtype": "torch.float16",
         "kernels": [kernel],
         "attention": attention,
-        "runner": "V2",
         "tensor_parallel_size": used,
         "batched_tokens": batched_tokens,
         "sequences": 80,
@@ -97,7 +96,7 @@ def test_a_second_start_would_find_the_compile_cache_and_ninja(derive, image, tm
 def test_the_documented_fast_starts_skip_compiling(derive, arguments, graphs):
     assert arguments in (ROOT / "docs/cold-start.md").read_text()
     derived = derive(SPOUT_ENGINE_ARGS=arguments)
-    assert (derived["compiles"], derived["graphs"], derived["runner"]) == (False, graphs, "V2")
+    assert (derived["compiles"], derived["graphs"]) == (False, graphs)
 
 
 def test_an_old_driver_with_the_compatibility_package_spawns_the_core(derive, pretend_driver):

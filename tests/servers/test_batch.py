@@ -35,7 +35,6 @@ def started(*arguments):
             process.kill()
 
 
-@pytest.mark.slow
 def test_sigkill_then_sigterm_then_the_same_output(tmp_path):
     source, output, journal = tmp_path / "in.jsonl", tmp_path / "out.jsonl", tmp_path / "out.jsonl.journal"
     arguments = ("--batch", source, "--output", output)

@@ -47,6 +47,7 @@ def generating(platform, *requests, **settings):
         yield server, errors
 
 
+@pytest.mark.each_vllm
 @platforms("cog")
 def test_killed_engine(platform):
     with generating(platform, ENDLESS, ENDLESS | {"mix_prompt": "Sing."}, ENDLESS, max_concurrency=3) as (

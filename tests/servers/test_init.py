@@ -47,7 +47,6 @@ def image(project, tmp_path_factory):
     return install(wheel, tmp_path_factory.mktemp("image") / "env")
 
 
-@pytest.mark.slow
 def test_the_project_streams_with_its_own_defaults(project, image):
     with Server("cog", "--port", "0", command=[image / "spout"], folder=project, variables=BARE) as cog:
         inputs = cog.http.get("/openapi.json").json()["components"]["schemas"]["Input"]["properties"]
@@ -61,7 +60,6 @@ def test_the_project_streams_with_its_own_defaults(project, image):
         assert cog.predict({"prompt": CHAT["prompt"], "max_tokens": 2})["metrics"]["completion_tokens"] == 2
 
 
-@pytest.mark.slow
 @pytest.mark.small_model
 def test_the_runpod_handler_gives_the_same_answer(project, image, tmp_path):
     job = json.dumps({"input": {"prompt": CHAT["prompt"], "return_token_ids": True}})

@@ -72,7 +72,6 @@ class TestSimpleHandler:
         server.assert_gone()
 
 
-@pytest.mark.slow
 class TestWorkerVllm:
     @pytest.fixture(scope="class")
     def server(self):

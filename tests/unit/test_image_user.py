@@ -164,6 +164,6 @@ def test_a_command_decides_before_it_loads_anything(command):
 
 @pytest.mark.parametrize("text", [(ROOT / "Dockerfile").read_text(), render("Dockerfile")], ids=["checkout", "project"])
 def test_each_image_has_the_user_and_files_that_it_can_read(text):
-    assert re.search(rf"useradd --create-home .* (\w+) &&.*\nENV {VARIABLE}=\1\n", text)
+    assert re.search(rf"useradd --create-home .* (\w+)\nENV {VARIABLE}=\1\n", text)
     copies = re.findall(r"(?m)^COPY .*", text.partition("pip install")[2])
     assert copies and all(re.search("--chmod=(755|644) ", line) for line in copies)

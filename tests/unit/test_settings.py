@@ -44,7 +44,7 @@ def test_tensor_parallelism_takes_the_gpus_that_divide_the_model(gpus, used):
 
 
 def test_tensor_parallelism_must_divide_the_draft_model_too():
-    draft = replace(AWQ, config=MISTRAL | {"num_attention_heads": 14, "num_key_value_heads": 2}, format="plain")
+    draft = replace(AWQ, config=MISTRAL | {"num_attention_heads": 2, "num_key_value_heads": 2})
     prepared = Prepared(**vars(AWQ), tokenizer=AWQ.folder, draft=draft)
     assert engine_arguments(Settings(), prepared, Hardware("gpu", 8, (9, 0)), False)["tensor_parallel_size"] == 2
 
