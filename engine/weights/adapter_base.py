@@ -13,6 +13,8 @@ from .tensors import Tensor, read_header
 
 # The families in which vLLM puts a LoRA on the embeddings and the output head. Mistral and Qwen2 are not among them.
 EMBEDDING_LORA = ("LlamaForCausalLM", "Phi3ForCausalLM", "Qwen3ForCausalLM", "GraniteForCausalLM")
+# Without it, vLLM skips such a LoRA. With it, vLLM refuses prompt_logprobs.
+EMBEDDING_ARGUMENT = "enable_lora_embedding_modules"
 
 _LANGUAGE_MODEL = re.compile(r"(.*\.)?(language_model|text_model|llm)\..*|model\.layers\..*|lm_head")
 # vLLM fuses experts in layouts that differ by family, folds kv_b_proj into its attention, and skips the others.
@@ -27,9 +29,9 @@ Shape = tuple[int, ...]
 
 
 class AdapterBase:
-    def __init__(self, name: str, checkpoint: Checkpoint, tokenizer: Path) -> None:
+    def __init__(self, name: str, checkpoint: Checkpoint, tokenizer: Path, adapts_embeddings: bool) -> None:
         """`tokenizer` is the folder of the one tokenizer that serves the base and all its adapters."""
-        self.name = name
+        self.name, self.adapts_embeddings = name, adapts_embeddings
         self._config = checkpoint.config
         self._multimodal = bool(self._config.keys() & {"vision_config", "audio_config"})
         self._shapes = _layer_shapes(checkpoint)
@@ -93,6 +95,8 @@ class AdapterBase:
                 return f"changes {name}, and this family takes no LoRA on its embeddings or output head. {MERGE}"
             if adapter.config.ensure_weight_tying:
                 return f"ties its LoRA on the embeddings to the output head (ensure_weight_tying), unlike vLLM. {MERGE}"
+            if not self.adapts_embeddings:
+                return f"changes {name}, which needs {EMBEDDING_ARGUMENT} in the deployment's SPOUT_ENGINE_ARGS"
         return None
 
     def _shape(self, name: str) -> Shape | None:

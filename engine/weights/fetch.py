@@ -9,8 +9,8 @@ from pathlib import Path
 
 from ..errors import SetupError
 from ..settings import Device, Settings
-from .adapter_base import AdapterBase
-from .adapters import CONFIG, RANK_LIMITS, Adapter, AdapterError, max_lora_rank, read_adapter
+from .adapter_base import EMBEDDING_ARGUMENT, AdapterBase
+from .adapters import CONFIG, EMBEDDINGS, RANK_LIMITS, Adapter, AdapterError, max_lora_rank, read_adapter
 from .baking import make_baked_files_readable
 from .cache import cache_roots, cached_folder, has_tokenizer, holds_adapter, remove_dead_downloads, set_ref
 from .download import download
@@ -135,7 +135,9 @@ def _prepare(settings: Settings, fetcher: _Fetcher) -> Prepared:
         check_draft(draft, checkpoint)
     if not adapters and not lora_sources:
         return Prepared(**vars(checkpoint), tokenizer=tokenizer, draft=draft)
-    base = AdapterBase(settings.model_name, checkpoint, tokenizer)
+    layers = {module.rpartition(".")[2] for adapter in adapters.values() for module in adapter.modules}
+    adapts_embeddings = settings.engine_args.get(EMBEDDING_ARGUMENT, not layers.isdisjoint(EMBEDDINGS))
+    base = AdapterBase(settings.model_name, checkpoint, tokenizer, adapts_embeddings)
     for adapter in adapters.values():
         base.check(adapter)
         if other := base.other_base(adapter):  # The deployment chose the pair, and names can mislead.

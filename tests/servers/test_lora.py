@@ -26,11 +26,12 @@ OWN_PROMPT = f"user says {CHAT['prompt']}<|im_end|>Reply:"
 
 @pytest.fixture(scope="module")
 def adapters(tmp_path_factory):
-    """`sql` has a chat template of its own, and another rank."""
+    """`sql` has a chat template of its own, and another rank. `bard` changes the embeddings and the output head."""
     root = tmp_path_factory.mktemp("adapters")
     write_adapter(root / "pirate", 1)
     (write_adapter(root / "sql", 2, r=12) / "chat_template.jinja").write_text(TEMPLATE)
     write_adapter(root / "poet", 3)
+    write_adapter(root / "bard", 4, strength=0.05, target_modules=["embed_tokens", "lm_head"])
     return {path.name: str(path) for path in root.iterdir()}
 
 
@@ -42,7 +43,7 @@ def expected(adapters):
         count = CHAT["max_new_tokens"]
         return decode(adapter_greedy(adapters[name], ids, count) if name else models.generate(ids, count))
 
-    assert len({answer(name) for name in (None, *adapters)}) == 4
+    assert len({answer(name) for name in (None, *adapters)}) == 5
     return answer
 
 
@@ -117,12 +118,12 @@ class TestOnHttp:
 @pytest.mark.each_vllm
 def test_cog_answers_from_an_adapter(adapters, expected):
     """A batch holds only two of the three, so they take turns."""
-    others = json.dumps({name: adapters[name] for name in ("pirate", "poet")})
+    others = json.dumps({name: adapters[name] for name in ("pirate", "bard")})
     with offline_cog({"max_loras": 2}, model=adapters["sql"], loras=others, max_model_len=256) as cog:
-        names = ["", "pirate", "poet", "pirate"]
+        names = ["", "pirate", "bard", "pirate"]
         texts = together(lambda name: cog.predict_text(CHAT | {"lora": name}), names)
         assert texts == [expected(name or "sql") for name in names]
-        assert cog.predict_text(models.MIX | CHAT | {"prompt": "Say hello.", "lora": "poet"}) == expected("poet")
+        assert cog.predict_text(models.MIX | CHAT | {"prompt": "Say hello.", "lora": "bard"}) == expected("bard")
 
 
 @pytest.mark.slow

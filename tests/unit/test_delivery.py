@@ -9,6 +9,8 @@ from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs, FinishReason
 from engine.backend.vllm.cpu.v1.ngram import guess
 from engine.backend.vllm.patches.delivery import Delivery
 
+pytestmark = pytest.mark.each_vllm
+
 
 @pytest.mark.parametrize("seed", range(20))
 def test_tokens_arrive_whole_in_order_and_by_the_first_step_after_they_are_due(seed):

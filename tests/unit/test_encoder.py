@@ -15,6 +15,7 @@ from engine.prompt.prompter import Prompter
 from tests.support.fuzz import texts
 from tests.support.models import mistral_tokenizer, prompt_ids, smol_tokenizer
 
+pytestmark = pytest.mark.each_vllm
 # Some of these overlap, extend one another, or begin with what another strips.
 ADDED = ["<a>", "<b>", "[c]", "<a>x", "x<a>", "><", ">x", "[c", "a", " [d]", "(e) ", "\n"]
 TEXTS = st.lists(st.sampled_from([*ADDED, " ", "  ", "x", "X", "<", ">"]), min_size=8, max_size=30).map("".join)

@@ -20,6 +20,7 @@ from tests.support.models import PERSON, WEATHER, smol_tokenizer
 from tests.support.processes import is_alive
 from tests.support.templates import hub_tokenizer
 
+pytestmark = pytest.mark.each_vllm
 NUMBER = {"type": "integer"}
 A, B = {"properties": {"a": NUMBER}, "required": ["a"]}, {"properties": {"b": NUMBER}}
 THREE = {"type": "object", "properties": dict.fromkeys("abc", NUMBER)}

@@ -4,6 +4,7 @@ from vllm.logprobs import FlatLogprobs
 from engine.backend.protocol import Logprobs
 from engine.backend.vllm.logprobs import read_logprobs
 
+pytestmark = pytest.mark.each_vllm
 LIKELIEST = [(30, -0.5), (28, -1.5), (284, -2.5), (7, -9.0)]
 
 

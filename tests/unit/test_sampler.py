@@ -10,6 +10,7 @@ from engine.backend.protocol import DecodeParams
 from engine.decoding.released import Sampler
 from engine.settings import installed_device
 
+pytestmark = pytest.mark.each_vllm
 SIZE, PROMPT, END = 60, [1, 2, 3, 3], 0
 settings = st.fixed_dictionaries(
     {

@@ -2,6 +2,7 @@
 
 from ...limits import MAX_IMAGES, Json
 from ...settings import Settings
+from ...weights.adapter_base import EMBEDDING_ARGUMENT
 from ...weights.context import model_context
 from ...weights.fetch import Prepared
 from ...weights.formats import Checkpoint
@@ -11,7 +12,7 @@ from .cgroup import usable_memory
 from .environment import PARALLEL_SIZES
 from .hardware import Hardware
 
-_OVERFLOW_FLOAT16 = ("gemma2", "gemma3", "gemma3_text", "glm4")  # vLLM refuses these in float16.
+_OVERFLOW_FLOAT16 = ("gemma2", "gemma3", "gemma3_text", "glm4", "shieldgemma2")  # vLLM refuses these in float16.
 _GRAPH_SIZE_ARGUMENTS = {"cudagraph_capture_sizes", "max_cudagraph_capture_size"}
 _LARGEST_GRAPH = 512  # vLLM's own limit.
 _GIB = 2**30
@@ -50,7 +51,7 @@ def engine_arguments(settings: Settings, checkpoint: Checkpoint, hardware: Hardw
         arguments["hf_overrides"] = context.hf_overrides
     if checkpoint.legacy_quantization:
         arguments["hf_overrides"] = {"quantization_config": checkpoint.quantization} | context.hf_overrides
-    return arguments | _graph_sizes(arguments) if hardware.device == "gpu" else arguments
+    return arguments | _graph_sizes(arguments) if hardware.device == "gpu" else cpu.known_arguments(arguments)
 
 
 def _adapter_arguments(prepared: Prepared) -> Json:
@@ -60,6 +61,7 @@ def _adapter_arguments(prepared: Prepared) -> Json:
         "enable_lora": True,
         "max_lora_rank": prepared.max_lora_rank,
         "max_loras": prepared.max_loras,
+        EMBEDDING_ARGUMENT: bool(prepared.base and prepared.base.adapts_embeddings),
         "max_cpu_loras": len(prepared.adapters) + prepared.max_loras,  # The deployment's own are never read twice.
         "tokenizer": str(prepared.tokenizer),
     }

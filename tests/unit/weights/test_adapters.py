@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 
 from engine import Settings, SetupError
 from engine.weights.adapter_base import EMBEDDING_LORA, AdapterBase
-from engine.weights.adapters import CONFIG, RANK_LIMITS, WEIGHTS, read_adapter
+from engine.weights.adapters import CONFIG, RANK_LIMITS, WEIGHTS, AdapterError, read_adapter
 from engine.weights.fetch import prepare
 from engine.weights.formats import inspect
 from engine.weights.tensors import read_header
@@ -193,13 +193,15 @@ def test_variants_that_vllm_applies(tmp_path, options, limit):
     assert LoRAModel.from_local_checkpoint(str(folder), layers, helper, device="cpu").loras.keys() == modules.keys()
 
 
+@pytest.mark.each_vllm
 def test_the_tables_are_vllms():
     from vllm.config.lora import MaxLoRARanks
     from vllm.model_executor.models import ModelRegistry
 
     assert get_args(MaxLoRARanks) == RANK_LIMITS
     for architecture in EMBEDDING_LORA:
-        assert set(ModelRegistry.models[architecture].load_model_cls().embedding_modules) == {"embed_tokens", "lm_head"}
+        # The Transformers backend adds embed_tokens only once it has built the model.
+        assert "lm_head" in ModelRegistry.models[architecture].load_model_cls().embedding_modules
 
 
 @pytest.mark.parametrize(
@@ -286,6 +288,16 @@ def test_embeddings_that_vllm_cant_adapt(tmp_path):
         beside(tiny(tmp_path / "llama"), resized)
 
 
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_a_lora_on_the_embeddings_is_applied_or_refused_and_never_skipped(tmp_path):
+    base = tiny(tmp_path / "base")
+    own = beside(base, write_adapter(tmp_path / "head", base=base, target_modules=["lm_head"]))
+    assert own.base.adapts_embeddings
+    others = beside(base, write_adapter(tmp_path / "plain", base=base))
+    with pytest.raises(AdapterError, match="lm_head, which needs enable_lora_embedding_modules"):
+        others.base.check(own.adapters["pirate"])
+
+
 @pytest.mark.parametrize("family", ["Idefics3", "Llava"])
 def test_vision_models(tmp_path, family):
     """Llava's layers have other names in its files than in transformers."""
@@ -323,7 +335,7 @@ def test_the_rank_limit(adapter):
 )
 def test_telling_a_copy_from_another_fine_tune(adapter, trained_on, served, same):
     edit_config(adapter, base_model_name_or_path=trained_on)
-    base = AdapterBase(served, inspect(small_folder()), small_folder())
+    base = AdapterBase(served, inspect(small_folder()), small_folder(), False)
     assert base.other_base(read_adapter("pirate", adapter)) == (None if same else trained_on)
 
 

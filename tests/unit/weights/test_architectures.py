@@ -9,6 +9,8 @@ from engine.weights.architectures import architecture_problem, registry
 from engine.weights.list_architectures import read_architectures
 from tests.support.models import ROOT
 
+pytestmark = pytest.mark.each_vllm
+
 
 def test_the_list_is_of_the_pinned_vllm():
     assert f"vllm=={registry()['vllm']}" in (ROOT / "requirements/gpu.txt").read_text().split()

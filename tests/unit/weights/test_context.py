@@ -7,6 +7,7 @@ import pytest
 
 from engine.weights.context import model_context
 
+pytestmark = pytest.mark.each_vllm
 SHAPE = {"num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 4, "hidden_size": 256}
 
 

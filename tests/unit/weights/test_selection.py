@@ -10,6 +10,7 @@ from tests.support.hub import files_of
 from tests.support.processes import together
 from tests.support.repositories import INDEX, SHARDS, adapter_files, index, model_files, weights, write_files
 
+pytestmark = pytest.mark.each_vllm
 SMALL_FILES = {"config.json": b"{}", "tokenizer.json": b"{}", "additional_chat_templates/tool_use.jinja": b"Hook"}
 SHARDED = dict.fromkeys(SHARDS, weights())
 SINGLE = {"model.safetensors": weights()}

@@ -13,6 +13,7 @@ from engine.weights.preview import Preview
 from engine.weights.shape import text_config
 from engine.weights.sizing import GIB, Footprint
 
+pytestmark = pytest.mark.each_vllm
 LLAMA_8B = {
     "architectures": ["LlamaForCausalLM"],
     "num_hidden_layers": 32,

@@ -9,6 +9,7 @@ from hypothesis import given
 from engine.weights.formats import Checkpoint
 from tests.support.mutation import mutated
 
+pytestmark = pytest.mark.each_vllm
 DENSE = {"num_attention_heads": 32, "num_key_value_heads": 8, "hidden_size": 4096, "intermediate_size": 14336}
 NARROW = DENSE | {"intermediate_size": 11008}  # 86 groups of 128.
 EXPERTS = DENSE | {"num_experts": 128, "moe_intermediate_size": 768}

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ....limits import Json
+from ....weights.adapter_base import EMBEDDING_ARGUMENT
 
 if TYPE_CHECKING:
     from ..patches.core import Patches
@@ -35,6 +36,11 @@ def patches() -> "Patches | None":
     from .v1.patches import PATCHES
 
     return PATCHES
+
+
+def known_arguments(arguments: Json) -> Json:
+    """The older vLLM always applies a LoRA on the embeddings, and has no argument for it."""
+    return {name: value for name, value in arguments.items() if name != EMBEDDING_ARGUMENT or not has_v1_runner()}
 
 
 def ngram_config() -> Json | None:
