@@ -55,23 +55,32 @@ def test_every_answer_is_the_one_without_speculation(speculation, unguessed):
     assert len(set(unguessed)) > 10
 
 
+COUNT = COPY | {"prompt": "one two three four five, one two three four five, one", "max_new_tokens": 5}
+SEEDED = [{"temperature": 1.6, "top_k": 0, "top_p": 1, "seed": seed} for seed in range(3)]
+SEEDED.append(SEEDED[0] | {"min_p": 0.2})
+
+
+def answers(extras, speculation):
+    with offline_cog({"max_num_seqs": 16}, max_model_len=128, speculation=speculation) as cog:
+        return together(lambda extra: cog.predict_text(COUNT | extra), extras)
+
+
+@pytest.fixture(scope="module")
+def seeded_without_drafts():
+    return answers(SEEDED, "off")
+
+
 @pytest.mark.each_vllm
 @pytest.mark.skipif(has_v1_runner(), reason="the test above covers it")
 @pytest.mark.parametrize("speculation", ["ngram", models.SETTINGS["model"]], ids=["ngram", "draft"])
-def test_the_same_on_the_gpus_runner(speculation):
-    count = COPY | {"prompt": "one two three four five, one two three four five, one", "max_new_tokens": 5}
+def test_the_same_on_the_gpus_runner(speculation, seeded_without_drafts):
     mix = {"mix_prompt": "red green blue, red green blue, red", "mix_alpha": 1}
     (four,) = models.smol_tokenizer().encode(" four")
-    sampled = [{"temperature": 1.6, "top_k": 0, "top_p": 1, "seed": seed} for seed in range(3)]
-    sampled.append(sampled[0] | {"min_p": 0.2})
     extras = [{}, mix, {"dry_multiplier": 100}, {"answer_prefix": " tw", "token_healing": True}]
-    extras += [{"logit_bias": {str(four): -100}}, *sampled]
-    with offline_cog({"max_num_seqs": 16}, max_model_len=128, speculation=speculation) as cog:
-        plain, mixed, dry, healed, biased, *seeded = together(lambda extra: cog.predict_text(count | extra), extras)
-    assert_greedy(plain, count)
-    assert_greedy(mixed, count | {"prompt": mix["mix_prompt"]})
-    assert_greedy(" tw" + healed, count)
+    extras += [{"logit_bias": {str(four): -100}}, *SEEDED]
+    plain, mixed, dry, healed, biased, *seeded = answers(extras, speculation)
+    assert seeded == seeded_without_drafts and len(set(seeded)) > 2
+    assert_greedy(plain, COUNT)
+    assert_greedy(mixed, COUNT | {"prompt": mix["mix_prompt"]})
+    assert_greedy(" tw" + healed, COUNT)
     assert not dry.startswith(" two") and biased.startswith(" two three") and "four" not in biased
-    with offline_cog({"max_num_seqs": 16}, max_model_len=128, speculation="off") as cog:
-        assert together(lambda extra: cog.predict_text(count | extra), sampled) == seeded
-    assert len(set(seeded)) > 2

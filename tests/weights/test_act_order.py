@@ -6,11 +6,12 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
+from engine.backend.vllm.cpu import has_v1_runner
 from tests.support import checkpoints, models
 
-from .agreement import ON_CPU, QUESTION, TOLERANCE, assert_agrees, cpu_only, gpu_only, linear_kernels, start
+from .agreement import ON_CPU, QUESTION, TOLERANCE, assert_agrees, gpu_only, linear_kernels, start
 
-pytestmark = pytest.mark.small_model
+pytestmark = [pytest.mark.small_model, pytest.mark.each_vllm]
 
 
 @pytest.mark.parametrize(
@@ -29,7 +30,7 @@ def test_gptq(group, bits, tmp_path):
 
 
 @pytest.mark.slow
-@cpu_only("a GPU always compiles")
+@pytest.mark.skipif(not has_v1_runner(), reason="a GPU always compiles, and the interpreter never does")
 def test_gptq_when_compiled(tmp_path):
     reference = checkpoints.write_gptq(tmp_path, checkpoints.load_tiny(), act_order=True)
     with start(tmp_path, {"enforce_eager": False}) as engine:
