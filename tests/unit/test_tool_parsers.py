@@ -278,6 +278,23 @@ def test_a_call_whose_arguments_cannot_be_sent_stays_text(arguments):
     assert read("hermes", byte_tokenizer(HERMES), [answer]) == (answer, [])
 
 
+@pytest.mark.parametrize(
+    ("layout", "count"),
+    [("\n\n@", 1), ("<|python_tag|>@", 1), ("@ Done.", 1), ("@; @", 2), ("@\n@", 2), ("@, @", 2), ('@; {"name', 0)],
+)
+def test_llamas_calls_are_read_however_they_are_laid_out(layout, count):
+    answer = layout.replace("@", json.dumps({"name": NAME, "parameters": ARGUMENTS}))
+    assert read("llama3_json", byte_tokenizer(CHATML), answer) == ("" if count else answer, THE_CALL * count)
+
+
+def test_a_parser_that_no_longer_fits_is_warned_of(monkeypatch):
+    warnings = []
+    monkeypatch.setattr("engine.backend.vllm.parsers.log.warning", lambda text, *values: warnings.append(text % values))
+    monkeypatch.setattr("engine.backend.vllm.cpu.adapt_tool_parser", lambda parser: parser.renamed)
+    assert start(byte_tokenizer(HERMES))[0] is None
+    assert "hermes can't be used: AttributeError" in warnings[0]
+
+
 def test_a_call_may_have_no_arguments():
     answer = f"<tool_call>\n<function={NAME}>\n</function>\n</tool_call>"
     assert read("qwen3_xml", byte_tokenizer(HERMES), answer) == ("", [(NAME, {})])

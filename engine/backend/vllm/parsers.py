@@ -10,7 +10,8 @@ from ...errors import SetupError
 from ...limits import Json
 from .. import sample_call
 from ..protocol import ToolParser
-from .tool_families import BRACE, COHERE, FAMILIES, PLACEHOLDERS, WHOLE_ANSWER, Family
+from . import cpu
+from .tool_families import BRACE, COHERE, FAMILIES, LLAMA, PLACEHOLDERS, WHOLE_ANSWER, Family
 
 log = logging.getLogger("spout")
 
@@ -83,7 +84,13 @@ def _reads(name: str, text: str, tokenizer: Any) -> bool:
     start = _start(parser.family, text)
     if text[:start].strip() and text.startswith("{", start):
         return False  # It found JSON inside another family's tags, which would reach the caller as text.
-    _, calls = parser.parse(text[start:], [sample_call.TOOL])
+    try:
+        _, calls = parser.read(text[start:], [sample_call.TOOL])
+    except (AttributeError, ImportError, TypeError) as error:  # Not the text's fault, so it must not pass unseen.
+        log.warning("vLLM's tool parser %s can't be used: %r", name, error)
+        return False
+    except Exception:  # It is another family's.
+        return False
     return [(name, json.loads(arguments)) for name, arguments in calls] == [(sample_call.NAME, sample_call.ARGUMENTS)]
 
 
@@ -97,9 +104,13 @@ class _VllmParser:
     def parse(self, text: str, tools: list[Json]) -> tuple[str, list[tuple[str, str]]]:
         """Where a call is malformed, cut short or misread, all of the text stays text."""
         try:
-            rest, calls = _extract_cohere(text) if self.family is COHERE else self._extract(text, tools)
+            return self.read(text, tools)
         except Exception:  # A parser fails in its own way on a token that the vocabulary lacks, or on broken text.
             return text, []
+
+    def read(self, text: str, tools: list[Json]) -> tuple[str, list[tuple[str, str]]]:
+        """As `parse`, but a parser's failure is raised."""
+        rest, calls = _extract_cohere(text) if self.family is COHERE else self._extract(text, tools)
         if not calls:
             return (rest or text) if self.openings == WHOLE_ANSWER else text, []
         if _is_cut_short(self.family, text, len(calls)) or not all(_is_sound(*call, text, tools) for call in calls):
@@ -115,10 +126,9 @@ class _VllmParser:
             if not (logger := logging.getLogger(package)).level:
                 logger.setLevel(logging.CRITICAL)
         request = ChatCompletionRequest(messages=[], tools=tools, tool_choice="auto")  # The form that parsers take.
-        parser: Any = ToolParserManager.get_tool_parser(self._name)
-        if self.family is FAMILIES["llama3_json"]:  # It insists on Llama 3's <|python_tag|>, but never uses its id.
-            parser = type(parser.__name__, (parser,), {"vocab": {parser.bot_token: 0}})
+        parser: Any = cpu.adapt_tool_parser(ToolParserManager.get_tool_parser(self._name))
         text = _MISTRAL_ID.sub("", text) if self._name == "mistral" else text
+        text = _only_objects(text) if self.family is LLAMA else text
         found = parser(self._tokenizer, request.tools).extract_tool_calls(text, request)
         calls = [(call.function.name, call.function.arguments) for call in found.tool_calls if found.tools_called]
         return found.content or "", calls
@@ -129,6 +139,15 @@ def _extract_cohere(text: str) -> tuple[str, list[tuple[str, str]]]:
     before, _, action = text.partition(COHERE.markers[0])
     calls, _ = json.JSONDecoder().raw_decode(action.lstrip())
     return before, [(str(call["tool_name"]), json.dumps(call["parameters"], ensure_ascii=False)) for call in calls]
+
+
+def _only_objects(text: str) -> str:
+    """vLLM reads Llama's calls only with semicolons between them, and not even a blank line before them."""
+    objects, end = [], 0
+    while (start := text.find("{", end)) >= 0:
+        _, end = json.JSONDecoder().raw_decode(text, start)
+        objects.append(text[start:end])
+    return "; ".join(objects)
 
 
 def _is_cut_short(family: Family, text: str, calls: int) -> bool:

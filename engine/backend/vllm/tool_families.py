@@ -22,7 +22,7 @@ WHOLE_ANSWER = ("",)
 _HERMES = Family(("<tool_call>",))
 _QWEN_XML = Family(("<tool_call>", "<function="), closer="</function>")
 _GLM = Family(("<tool_call>",), closer="</tool_call>")
-_LLAMA = Family(("<|python_tag|>", '{"name"'), ("{",))
+LLAMA = Family(("<|python_tag|>", '{"name"'), ("{",))
 _DEEPSEEK = Family(("<｜tool▁calls▁begin｜>",))
 COHERE = Family(("<|START_ACTION|>",))
 _HUNYUAN = Family(("<tool_calls>", "<tool_calls:"), closer="</tool_call")
@@ -35,7 +35,7 @@ FAMILIES = {
     "mistral": Family(("[TOOL_CALLS]",), ("[",), BRACE),
     "granite": Family(("<|tool_call|>", "<tool_call>"), ("[",), BRACE),
     "granite-20b-fc": Family(("<function_call>",)),
-    "llama3_json": _LLAMA,
+    "llama3_json": LLAMA,
     "llama4_pythonic": Family(("<|python_start|>",), ("[",), token="<|python_start|>"),
     "pythonic": Family(openings=("[",)),
     "xlam": Family(("<tool_call>", "[TOOL_CALLS]"), ("[", "```")),
@@ -81,7 +81,7 @@ FAMILIES = {
     "glm47": _GLM,
     "ling3": _GLM,
     "poolside_v1": _GLM,
-    "llama4_json": _LLAMA,
+    "llama4_json": LLAMA,
 }
 # vLLM registers these names, but only its own server can parse with them.
 PLACEHOLDERS = ("hf", "openai")

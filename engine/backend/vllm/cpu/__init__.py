@@ -41,3 +41,11 @@ def ngram_config() -> Json | None:
     """None where the GPU's fits."""
     config = {"method": "custom_class", "model": f"{__name__}.v1.ngram.NgramProposer", "num_speculative_tokens": 7}
     return config if has_v1_runner() else None
+
+
+def adapt_tool_parser(parser: type) -> type:
+    if not has_v1_runner():
+        return parser
+    from .v1.parsers import without_token_check
+
+    return without_token_check(parser)
