@@ -15,6 +15,7 @@ def structure(parser="hermes", **fields):
     return output_format_for(Request("Hi", **fields), parser, smol_tokenizer())
 
 
+@pytest.mark.each_vllm
 def test_a_free_call_is_found_by_vllms_parser():
     answer = 'Let me look.<tool_call>{"name": "weather", "arguments": {"city": "Oslo"}}</tool_call>'
     text, (call,) = structure(tools=[WEATHER]).split(answer)
@@ -33,6 +34,7 @@ def test_any_means_required_unless_a_tool_has_that_name():
     assert structure(tools=[named], tool_choice="any").schema == WEATHER["function"]["parameters"]
 
 
+@pytest.mark.each_vllm
 @pytest.mark.parametrize(
     ("source", "parser"),
     [("[TOOL_CALLS]", "mistral"), ("<tool_call>", "hermes"), ("<|start_header_id|>", "llama3_json"), ("?", None)],

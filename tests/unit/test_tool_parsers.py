@@ -9,7 +9,7 @@ import pytest
 from engine import Request, RequestError, Settings, SetupError
 from engine.backend.sample_call import ARGUMENTS, NAME, TOOL
 from engine.backend.vllm.parsers import find_parser, load_parser
-from engine.backend.vllm.tool_families import FAMILIES, PLACEHOLDERS, WHOLE_ANSWER
+from engine.backend.vllm.tool_families import DESCRIBED, FAMILIES, PLACEHOLDERS, WHOLE_ANSWER
 from engine.decoding.output_format import OutputFormat, ToolCallFilter
 from engine.model import Model
 from engine.prompt.chat_template import ChatTemplate
@@ -25,6 +25,8 @@ from tests.support.templates import (
     writing_calls,
 )
 from tests.support.thinking import Scripted, reply_chunks
+
+pytestmark = pytest.mark.each_vllm
 
 COMMA = "{{ '' if loop.last else ',' }}"
 PYTHON = f"KEY=QUOTED{COMMA}"
@@ -88,6 +90,7 @@ SYNTAXES = [
     ("deepseek_v4", *dsml("tool_calls")),
     ("deepseek_v41", *dsml("calls", " ")),
     ("dots", f"<dots_function_call>{INVOKE}</dots_function_call>", NAMED),
+    ("ergo", f"<ctrl3>{HERMES_CALL}<ctrl4>", "", "<ctrl3>", "<ctrl4>"),
     ("functiongemma", "<start_function_call>call:NAME{PAIRS}<end_function_call>", f"KEY:<escape>VALUE<escape>{COMMA}"),
     ("gemma4", "<|tool_call>call:NAME{PAIRS}<tool_call|>", quoted_with('<|"|>')),
     ("gigachat3", f"<|function_call|>{HERMES_CALL}"),
@@ -130,6 +133,7 @@ SYNTAXES = [
         f"{INVOKE.replace('invoke', 'steptml:invoke')}<｜tool_call_end｜><｜tool_calls_end｜>",
         NAMED.replace("parameter", "steptml:parameter"),
     ),
+    ("zaya", f"<zyphra_tool_call>\n{FUNCTION}\n</zyphra_tool_call>", PARAMETER),
     ("inkling", '<|message_model|>NAME<|content_invoke_tool_json|>{"name": "NAME", "args": JSON}<|end_message|>'),
     (
         "kimi_k3",
@@ -144,6 +148,11 @@ SYNTAXES = [
     ),
 ]
 EVERY_SYNTAX = pytest.mark.parametrize("syntax", SYNTAXES, ids=lambda syntax: syntax[0])
+# Only the setting chooses these. Each reads the syntax of the one beside it, and has a `Family` of its own.
+VARIANTS = {"qwen4": "qwen3_xml", "ripple": "hermes"}
+# One of the two versions of vLLM lacks each of these.
+IN_ONE_VERSION = {"jamba", "beam", "ergo", "granite_toolcall_parser", "muse", "musespark", "step5", "zaya", "zaya_xml"}
+IN_ONE_VERSION |= VARIANTS.keys()
 THE_CALL = [(NAME, ARGUMENTS)]
 
 
@@ -153,7 +162,19 @@ def start(tokenizer, setting=None):
     return find_parser(samples, tokenizer, setting), samples and samples[0]
 
 
+def registered():
+    from vllm.tool_parsers import ToolParserManager
+
+    return set(ToolParserManager.list_registered())
+
+
+def needs(parser):
+    if parser in IN_ONE_VERSION - registered():
+        pytest.skip("this vLLM lacks the parser")
+
+
 def tokenizer_for(syntax):
+    needs(syntax[0])
     return byte_tokenizer(writing_calls(*syntax[1:3]), *syntax[3:])
 
 
@@ -180,6 +201,7 @@ def test_a_familys_call_is_read_back_whole_and_streamed(syntax):
 
 @EVERY_SYNTAX
 def test_a_model_finds_its_familys_call_after_the_thinking(syntax):
+    needs(syntax[0])
     # Hunyuan's parser takes its tokens' suffix from any one of them, which a plain <think> would leave to chance.
     opening, closing = tags("m:think" if syntax[0] == "hy_v4" else "think")
     template = writing_calls(*syntax[1:3]) + "{{ '" + opening + "' if add_generation_prompt }}"
@@ -212,13 +234,43 @@ def test_a_call_that_is_cut_short_is_never_a_wrong_one(syntax):
 
 
 def test_every_parser_of_vllms_is_known_and_proved():
-    from vllm.tool_parsers import ToolParserManager
+    known = {*FAMILIES, *PLACEHOLDERS, DESCRIBED}
+    assert known - IN_ONE_VERSION <= registered() <= known
+    for name in (FAMILIES.keys() & registered()) - {syntax[0] for syntax in SYNTAXES}:
+        family = FAMILIES[VARIANTS.get(name, name)]
+        tokenizer = tokenizer_for(next(syntax for syntax in reversed(SYNTAXES) if FAMILIES[syntax[0]] is family))
+        answer = start(tokenizer)[1]
+        assert read(name, tokenizer, answer)[1] == THE_CALL, name
+        assert read(name, tokenizer, [answer.partition("Havre")[0]])[1] == [], name
 
-    assert {*FAMILIES, *PLACEHOLDERS} == set(ToolParserManager.list_registered())
-    for name in FAMILIES.keys() - {syntax[0] for syntax in SYNTAXES}:
-        syntax = next(syntax for syntax in reversed(SYNTAXES) if FAMILIES[syntax[0]] is FAMILIES[name])
-        tokenizer = tokenizer_for(syntax)
-        assert read(name, tokenizer, start(tokenizer)[1])[1] == THE_CALL, name
+
+def test_apriels_calls_are_read_with_or_without_jambas_parser():
+    tokenizer = byte_tokenizer(writing_calls(f"<tool_calls>[{HERMES_CALL}]</tool_calls>"), *tags("tool_calls"))
+    parser, answer = start(tokenizer)
+    assert read(parser, tokenizer, answer) == ("", THE_CALL)
+
+
+@pytest.mark.parametrize(
+    ("inside", "content"),
+    [
+        ("JSON", {"content": "json"}),
+        ("PAIRS", {"content": "xml-inline", "content_args": {"tag_pattern": r"<(?P<key>\w+)>(?P<value>.*?)</>"}}),
+    ],
+    ids=["JSON", "tags"],
+)
+def test_a_syntax_that_only_the_tokenizer_describes(inside, content):
+    needs(DESCRIBED)
+    tokenizer = byte_tokenizer(writing_calls(f"<|use|>NAME<|with|>{inside}<|done|>", "<KEY>VALUE</>"))
+    assert start(tokenizer)[0] is None
+    shape = {"type": "function", "function": {"name": "{name}", "arguments": "{content}"}}
+    calls = {"open_pattern": r"<\|use\|>(?P<name>\w+)<\|with\|>", "close": "<|done|>", "transform": shape}
+    fields = {"tool_calls": calls | content | {"repeats": True}}
+    tokenizer.response_template = {"start_anchor": "<|im_start|>assistant\n", "fields": fields}
+    parser, answer = start(tokenizer)
+    assert parser == DESCRIBED
+    assert read(parser, tokenizer, f"Wait.{answer}{answer}") == ("Wait.", THE_CALL * 2)
+    assert read(parser, tokenizer, "Sunny.") == ("Sunny.", [])
+    assert all(read(parser, tokenizer, [answer[:end]])[1] in ([], THE_CALL) for end in range(len(answer)))
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,18 @@ from ...limits import Json
 from .. import sample_call
 from ..protocol import ToolParser
 from . import cpu
-from .tool_families import BRACE, COHERE, FAMILIES, LLAMA, PLACEHOLDERS, WHOLE_ANSWER, Family
+from .tool_families import (
+    BRACE,
+    COHERE,
+    DESCRIBED,
+    FAMILIES,
+    LLAMA,
+    PLACEHOLDERS,
+    WHOLE_ANSWER,
+    Family,
+    described_family,
+    described_field,
+)
 
 log = logging.getLogger("spout")
 
@@ -46,8 +57,11 @@ def find_parser(sample_calls: Sequence[str] | None, tokenizer: Any, setting: str
         starts = {name: _start(family, text) for name, family in possible.items()}
         # The earliest marker first, as one family's call can have another's inside it.
         for name in sorted((name for name in starts if starts[name] < len(text)), key=starts.__getitem__):
-            if _reads(name, text, tokenizer):
+            if name in _registered() and _reads(name, text, tokenizer):
                 return name
+    # It comes last, as it holds back the whole answer.
+    if described_field(tokenizer, "tool_calls") and DESCRIBED in _registered():
+        return DESCRIBED if any(_reads(DESCRIBED, text, tokenizer) for text in sample_calls) else None
     return None
 
 
@@ -65,10 +79,14 @@ def load_parser(name: str | None, tokenizer: Any) -> ToolParser | None:
     return _VllmParser(name, tokenizer) if name and name not in PLACEHOLDERS else None
 
 
-def _check_registered(name: str) -> None:
+def _registered() -> list[str]:
     from vllm.tool_parsers import ToolParserManager
 
-    if name not in (known := ToolParserManager.list_registered()):
+    return list(ToolParserManager.list_registered())
+
+
+def _check_registered(name: str) -> None:
+    if name not in (known := _registered()):
         raise SetupError(f"SPOUT_TOOL_PARSER: {name} is not one of {', '.join(known)}")
 
 
@@ -98,6 +116,8 @@ class _VllmParser:
     def __init__(self, name: str, tokenizer: Any) -> None:
         self._name, self._tokenizer = name, tokenizer
         self.family = FAMILIES.get(name, Family(openings=WHOLE_ANSWER))  # A plugin's may find a call anywhere.
+        if name == DESCRIBED:
+            self.family = described_family(tokenizer)
         self.markers: Sequence[str] = self.family.markers
         self.openings = self.family.openings
 
@@ -127,6 +147,10 @@ class _VllmParser:
                 logger.setLevel(logging.CRITICAL)
         request = ChatCompletionRequest(messages=[], tools=tools, tool_choice="auto")  # The form that parsers take.
         parser: Any = cpu.adapt_tool_parser(ToolParserManager.get_tool_parser(self._name))
+        if self._name == DESCRIBED:  # The registered class only names the one that parses.
+            whole = parser.unified_parser_cls()(self._tokenizer, request.tools)
+            _, content, functions = whole.parse(text, request, enable_auto_tools=True)
+            return content or "", [(function.name, function.arguments) for function in functions or ()]
         text = _MISTRAL_ID.sub("", text) if self._name == "mistral" else text
         text = _only_objects(text) if self.family is LLAMA else text
         found = parser(self._tokenizer, request.tools).extract_tool_calls(text, request)

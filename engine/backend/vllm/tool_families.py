@@ -1,6 +1,8 @@
 """For each of vLLM's tool parsers, how its family's calls begin and end. The parsers don't say so in any one way."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+from ...limits import Json
 
 
 class Family(NamedTuple):
@@ -26,8 +28,10 @@ LLAMA = Family(("<|python_tag|>", '{"name"'), ("{",))
 _DEEPSEEK = Family(("<｜tool▁calls▁begin｜>",))
 COHERE = Family(("<|START_ACTION|>",))
 _HUNYUAN = Family(("<tool_calls>", "<tool_calls:"), closer="</tool_call")
+_ZAYA = Family(("<zyphra_tool_call>", "<function="), closer="</function>")
+_MUSE = Family(openings=WHOLE_ANSWER, token="<|eom|>")
 
-# Where several read the same call, the first is chosen.
+# Where several read the same call, the first that the installed vLLM has is chosen.
 FAMILIES = {
     "hermes": _HERMES,
     "qwen3_xml": _QWEN_XML,
@@ -47,6 +51,7 @@ FAMILIES = {
     "deepseek_v4": Family(("<｜DSML｜tool", "<｜DSML｜invoke"), closer="</｜DSML｜invoke>"),
     "deepseek_v41": Family(("<｜DSML｜ calls>", "<｜DSML｜ invoke"), closer="</｜DSML｜ invoke>"),
     "dots": Family(("<dots_function_call>",)),
+    "ergo": Family(("<ctrl3>",), closer="<ctrl4>"),
     "functiongemma": Family(("<start_function_call>",), closer="<end_function_call>"),
     "gemma4": Family(("<|tool_call>",), closer="<tool_call|>"),
     "gigachat3": Family(("<|function_call|>", "function call<|role_sep|>")),
@@ -67,21 +72,48 @@ FAMILIES = {
     "plamo3": Family(("<|plamo:begin_tool_requests:plamo|>",), closer="<|plamo:end_tool_request:plamo|>"),
     "seed_oss": Family(("<seed:tool_call>", "<function="), closer="</function>"),
     "step3": Family(("<｜tool_calls_begin｜>",)),
+    "zaya": _ZAYA,
     "inkling": Family(("<|content_invoke_tool_json|>",), WHOLE_ANSWER, BRACE, "<|content_invoke_tool_json|>"),
     "kimi_k3": Family(openings=WHOLE_ANSWER, token="<|open|>"),
-    "muse_glimmer": Family(openings=WHOLE_ANSWER, token="<|eom|>"),
+    "muse_glimmer": _MUSE,
     # These read the syntax of one above, so only the setting chooses them.
     "cohere_command4": COHERE,
     "ernie45": _HERMES,
     "granite4": _HERMES,
     "qwen3_json": _HERMES,
+    "ripple": Family(("<tool_call>",), closer=BRACE),
+    "granite_toolcall_parser": _QWEN_XML,
     "mimo": _QWEN_XML,
+    "qwen4": Family(("<tool_call>",), closer="</function>"),  # A bare <function= is text to it.
     "qwen3_coder": _QWEN_XML,
     "step3p5": _QWEN_XML,
+    "step5": _QWEN_XML,
     "glm47": _GLM,
     "ling3": _GLM,
     "poolside_v1": _GLM,
     "llama4_json": LLAMA,
+    "muse": _MUSE,
+    "musespark": _MUSE,
+    "zaya_xml": _ZAYA,
 }
+# This parser has no syntax of its own. It follows the `response_template` in the tokenizer's configuration.
+DESCRIBED = "beam"
 # vLLM registers these names, but only its own server can parse with them.
 PLACEHOLDERS = ("hf", "openai")
+
+
+def described_family(tokenizer: Any) -> Family:
+    """The description may mark a call with a pattern, which a stream can't be searched for."""
+    calls = described_field(tokenizer, "tool_calls")
+    closer = calls.get("close")
+    # Only JSON shows by itself that it was cut short.
+    needs_closer = isinstance(closer, str) and calls.get("content") != "json"
+    return Family(openings=WHOLE_ANSWER, closer=str(closer) if needs_closer else "")
+
+
+def described_field(tokenizer: Any, name: str) -> Json:
+    """How the tokenizer's `response_template` describes one part of a reply. Empty if it doesn't."""
+    found = getattr(tokenizer, "response_template", None)
+    for key in ("fields", name):
+        found = found.get(key) if isinstance(found, dict) else None
+    return found if isinstance(found, dict) else {}
