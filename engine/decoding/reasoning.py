@@ -17,12 +17,13 @@ class Markers:
 
     def __init__(self, form: ThinkingFormat, added_tokens: Mapping[str, int]) -> None:
         self.format = form
-        texts = (form.start, form.end, form.turn, form.answer)
+        # The splitter looks for an opening after the blanks, so a header's own space must not count.
+        texts = (form.start.lstrip(), form.end, form.turn, form.answer.lstrip())
         names = [name for name in added_tokens if name.startswith(("<", "[")) and any(name in text for text in texts)]
         self._by_name = {name: chr(_FIRST_SYMBOL + at) for at, name in enumerate(sorted(names, key=len, reverse=True))}
         self.symbols = {added_tokens[name]: symbol for name, symbol in self._by_name.items()}
-        self.start, self.end, turn, answer = map(self.with_symbols, texts)
-        self.openings = tuple(filter(None, (self.start, turn, answer)))
+        self.start, self.end, turn, self.answer = map(self.with_symbols, texts)
+        self.openings = tuple(filter(None, (self.start, turn, self.answer)))
         self.ending = StringSet([self.end])
         self.end_token = added_tokens.get(form.end)
 
@@ -52,6 +53,7 @@ class Splitter:
         self._as_text = {ord(symbol): pieces[token].decode() for token, symbol in markers.symbols.items()}
         self._held_tokens = 0
         self._has_reasoned = False
+        self._past_header = False
         self._blanks = ""
 
     def ends_at(self, token: int) -> bool:
@@ -80,6 +82,8 @@ class Splitter:
         held, self.held = self.held, ""
         if self.phase is Phase.THINKING:
             return self._trim(self._plain(held)), ""
+        if self.phase is Phase.HEADER and not self._past_header and self.markers.answer.startswith(held):
+            return "", ""  # Muse's header begins with plain words, which are no answer.
         return "", held if held == self._plain(held) else ""
 
     def _split(self, text: str) -> tuple[str, str]:
@@ -101,6 +105,7 @@ class Splitter:
             rest = text.lstrip()
             if opening := next(filter(rest.startswith, markers.openings), None):
                 self.phase = Phase.THINKING if opening == markers.start else Phase.HEADER
+                self._past_header = opening == markers.answer
                 text = rest[len(opening) :]
                 continue
             text = text if self.phase is Phase.START else rest

@@ -38,6 +38,11 @@ _ONE_CLOSER = (
     "<|begin|>{{ m.role }}<|content|>{{ m.content }}<|end|>{% endfor %}"
     "{% if add_generation_prompt %}<|begin|>assistant{% endif %}"
 )
+_RECIPIENTS = (
+    "{% for m in messages %}{% if m.thinking %}<|start|>assistant to=self<|message|>{{ m.thinking }}<|eom|>{% endif %}"
+    "<|start|>{{ m.role }}{{ ' to=user' if m.role == 'assistant' }}<|message|>{{ m.content }}<|eot|>{% endfor %}"
+    "{% if add_generation_prompt %}<|start|>assistant{% endif %}"
+)
 _BRACKETS = (
     "{% for m in messages %}{% if m.role == 'user' %}[INST]{{ m.content }}[/INST]{% else %}"
     "{% if m.thinking %}[THINK]{{ m.thinking }}[/THINK]{% endif %}{{ m.content }}</s>{% endif %}{% endfor %}"
@@ -71,6 +76,11 @@ FAMILIES = {
         _ONE_CLOSER,
         *("<|think|>", "<|end|><|begin|>assistant<|content|>", "<|end|>", "<|content|>"),
         added=("<|begin|>", "<|think|>", "<|content|>", "<|end|>"),
+    ),
+    "muse": Family(
+        _RECIPIENTS,
+        *(" to=self<|message|>", "<|eom|><|start|>assistant to=user<|message|>", "<|eot|>", " to=user<|message|>"),
+        added=("<|start|>", "<|message|>", "<|eom|>", "<|eot|>"),
     ),
     "gpt-oss": Family(
         _CHANNELS,

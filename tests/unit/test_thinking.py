@@ -7,9 +7,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from engine import Request, RequestError, SetupError
-from engine.backend.vllm.reasoning import HARMONY, choose_thinking_format
+from engine.backend.vllm.reasoning import HARMONY, MUSE, choose_thinking_format
 from engine.stream import join
 from tests.support.models import PERSON_FORMAT, WEATHER, smol_tokenizer
+from tests.support.templates import CHATML, byte_tokenizer
 from tests.support.thinking import FAMILIES, Scripted, ask, model_of, reply_chunks, tokenizer_of
 
 every_family = pytest.mark.parametrize("name", FAMILIES)
@@ -400,6 +401,7 @@ def test_refusals(fields, message):
         Request(**fields)
 
 
+@pytest.mark.each_vllm
 @pytest.mark.parametrize(
     ("name", "parser", "right"), [("qwen3", "none", ("", "<think>a</think>b")), ("plain", "qwen3", ("a", "b"))]
 )
@@ -413,6 +415,15 @@ def test_a_model_keeps_its_markers_under_another_template():
     assert model_of("qwen3", template="chatml").prompter.thinking.format.end == "</think>"
 
 
+def needs(parser):
+    from vllm.reasoning import ReasoningParserManager
+
+    newer = {"beam", "ergo", "qwen4", "ripple", "step5", "zaya"}
+    if parser in newer.difference(ReasoningParserManager.list_registered()):
+        pytest.skip("this vLLM lacks the parser")
+
+
+@pytest.mark.each_vllm
 @pytest.mark.parametrize(
     ("parser", "source"),
     [
@@ -423,13 +434,39 @@ def test_a_model_keeps_its_markers_under_another_template():
         ("inkling", "<|content_thinking|> <|end_message|> <|content_text|>"),
         ("cohere_command3", "<|START_THINKING|> <|END_THINKING|> <|START_RESPONSE|>"),
         ("openai_gptoss", "".join(HARMONY[:4])),
+        *[(parser, "<think>") for parser in ("qwen4", "ripple", "step5", "zaya", "nemotron_v3")],
+        *[(parser, MUSE.start + MUSE.end) for parser in ("muse", "musespark", "muse_glimmer")],
+        ("ergo", "<ctrl1> <ctrl2>"),
     ],
 )
 def test_a_template_gives_the_same_markers_as_vllms_parser_for_its_family(parser, source):
+    needs(parser)
     tokenizer = tokenizer_of("qwen3")
     assert choose_thinking_format("", tokenizer, parser) == choose_thinking_format(source, tokenizer, None)
 
 
+@pytest.mark.each_vllm
+@pytest.mark.parametrize("setting", [None, "beam"])
+def test_markers_that_only_the_tokenizer_describes(setting):
+    needs("beam")
+    tokenizer = byte_tokenizer(CHATML)
+    fields = {"reasoning_content": {"open": "<|muse|>", "close": "<|done|>"}, "content": {"open": "<|say|>"}}
+    tokenizer.response_template = {"start_anchor": "<|im_start|>assistant\n", "fields": fields}
+    assert choose_thinking_format(CHATML, tokenizer, setting)[:4] == ("<|muse|>", "<|done|>", "", "<|say|>")
+
+
+@pytest.mark.each_vllm
+@pytest.mark.parametrize("thought", ["", "Hm."])
+def test_muse_calls_a_tool_in_a_message_of_its_own(thought):
+    model = model_of("muse", tool_parser="muse_glimmer")
+    reply = f" to=self<|message|>{thought}<|eom|><|start|>assistant" if thought else ""
+    reply += ' to=weather<|message|><atem:function_calls><atem:invoke name="weather">'
+    reply += '<atem:parameter name="city">Oslo</atem:parameter></atem:invoke></atem:function_calls><|eot|>'
+    answer = join(reply_chunks(model, Scripted(model, reply), tools=[WEATHER]))
+    assert (answer.reasoning, answer.text, answer.tool_calls[0].function.arguments) == (thought, "", CALL)
+
+
+@pytest.mark.each_vllm
 @pytest.mark.parametrize(
     ("parser", "message"),
     [("nothing", "is not one of none, "), ("deepseek_r1", "doesn't suit"), ("granite", "doesn't say which markers")],
