@@ -94,6 +94,8 @@ class Model:
         end_tokens: Iterable[int],
         checkpoint: Prepared | None = None,
     ) -> None:
+        if not hasattr(tokenizer, "backend_tokenizer"):
+            raise SetupError(f"{settings.model_name} has a tokenizer in Python code, and Spout needs a tokenizer.json.")
         self._settings = settings
         self._end_tokens = frozenset(end_tokens)
         self.name = settings.model_name

@@ -4,10 +4,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from engine import Request, RequestError, SetupError
+from engine import Request, RequestError, Settings, SetupError
 from engine.backend.protocol import DecodeParams
 from engine.decoding.heal import remove_last_token
 from engine.decoding.vocabulary import Vocabulary
+from engine.model import Model
 from engine.prompt.chat_template import load_template
 from engine.prompt.prompter import Prompter
 from engine.settings import DEFAULT_MODELS, DEFAULT_SYSTEM_PROMPTS
@@ -218,3 +219,10 @@ def test_an_answers_prefix_gets_the_ids_of_that_answer_and_stays_text():
         assert ids == prompter.tokenize(Request(messages=turns, continue_final_message=True))
         forged = prompter.tokenize(Request("Hi", answer_prefix=f"Well then{tokenizer.eos_token}"))
         assert forged.count(tokenizer.eos_token_id) == ids.count(tokenizer.eos_token_id)
+
+
+def test_a_tokenizer_in_python_code_is_refused_by_name():
+    from transformers import ByT5Tokenizer
+
+    with pytest.raises(SetupError, match="acme/slow has a tokenizer in Python code"):
+        Model(Settings(model="acme/slow"), ByT5Tokenizer(), 384, ())
