@@ -1,6 +1,6 @@
 """Spout: an open LLM as a stream of text, on vLLM."""
 
-from . import compat, quiet_exit
+from . import quiet_exit
 from .core import Engine
 from .errors import EngineError, RequestError, SetupError, SpoutError
 from .jobs import Event, Job, JobQueue
@@ -26,5 +26,4 @@ __all__ = [
     "TokenLogprob",
 ]
 
-compat.install()
 quiet_exit.install()

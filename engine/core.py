@@ -152,8 +152,6 @@ class Engine:
         """Do work on an input of about this size in a thread, where it can't hold up the streams."""
         return await self._input_threads.run(work, characters)
 
-    off_loop = run_in_thread  # Its released name.
-
     def halt(self, reason: str) -> None:
         """Take no more requests, and fail those that are running with `reason`."""
         self.problem = self.problem or reason

@@ -14,7 +14,6 @@ from .backend.vllm.hardware import find_hardware
 from .backend.vllm.parsers import find_parser, load_parser
 from .backend.vllm.reasoning import choose_thinking_format
 from .backend.vllm.startup import Startup
-from .compat import released_names
 from .decoding.answer import Answer, token_logprobs
 from .decoding.bans import BannedStrings
 from .decoding.harmony import CALL_END, HarmonyOutputFormat
@@ -38,8 +37,6 @@ from .weights.fetch import Prepared
 
 if TYPE_CHECKING:
     from .backend.vllm.metrics import AnswerMetrics
-
-__getattr__ = released_names(__name__)
 
 
 @dataclass(frozen=True)

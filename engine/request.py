@@ -17,7 +17,6 @@ from pydantic import (
     model_validator,
 )
 
-from .compat import released_names
 from .errors import RequestError
 from .limits import (
     MAX_IMAGES,
@@ -33,8 +32,6 @@ from .limits import (
     parse_json,
 )
 from .messages import Message, Tool
-
-__getattr__ = released_names(__name__)
 
 RAW_TEMPLATE = "{prompt}"
 ALIASES = {"max_tokens": "max_new_tokens", "max_completion_tokens": "max_new_tokens", "stop_sequences": "stop"}

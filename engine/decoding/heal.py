@@ -3,11 +3,8 @@
 from dataclasses import dataclass, replace
 
 from ..backend.protocol import DecodeParams
-from ..compat import released_names
 from ..errors import RequestError
 from .vocabulary import Vocabulary
-
-__getattr__ = released_names(__name__)
 
 
 @dataclass(frozen=True)

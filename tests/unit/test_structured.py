@@ -5,7 +5,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from engine import Chunk, Request, RequestError
-from engine.backend.vllm.parsers import choose_parser
 from engine.decoding.output_format import ToolCallFilter
 from engine.model import output_format_for
 from tests.support.models import WEATHER, smol_tokenizer
@@ -32,18 +31,6 @@ def test_any_means_required_unless_a_tool_has_that_name():
     assert structure(tools=[WEATHER], tool_choice="any").schema == required
     named = {"function": WEATHER["function"] | {"name": "any"}}
     assert structure(tools=[named], tool_choice="any").schema == WEATHER["function"]["parameters"]
-
-
-@pytest.mark.each_vllm
-@pytest.mark.parametrize(
-    ("source", "parser"),
-    [("[TOOL_CALLS]", "mistral"), ("<tool_call>", "hermes"), ("<|start_header_id|>", "llama3_json"), ("?", None)],
-)
-def test_the_parser_follows_the_family(source, parser):
-    from vllm.tool_parsers import ToolParserManager
-
-    assert choose_parser(source, True, None) == parser
-    assert parser in (None, *ToolParserManager.list_registered())
 
 
 @pytest.mark.parametrize(

@@ -26,15 +26,6 @@ from .tool_families import (
 
 log = logging.getLogger("spout")
 
-# For `choose_parser`. The first match wins.
-_SIGNS = {
-    "[TOOL_CALLS]": "mistral",
-    "<function=": "qwen3_xml",
-    "<arg_key>": "glm45",
-    "<|tool_call|>": "granite",
-    "<tool_call>": "hermes",
-    "<|start_header_id|>": "llama3_json",
-}
 # Mistral Small 3.2 may name an id here, which vLLM's parser takes for part of the function's name.
 _MISTRAL_ID = re.compile(r"\[CALL_ID\]\w*(?=\[ARGS\])")
 _JSON_STRING = re.compile(r'"(?:[^"\\]++|\\.)*+(?:"|\\?\Z)', re.DOTALL)
@@ -63,16 +54,6 @@ def find_parser(sample_calls: Sequence[str] | None, tokenizer: Any, setting: str
     if described_field(tokenizer, "tool_calls") and DESCRIBED in _registered():
         return DESCRIBED if any(_reads(DESCRIBED, text, tokenizer) for text in sample_calls) else None
     return None
-
-
-def choose_parser(template_source: str, template_takes_tools: bool, setting: str | None) -> str | None:
-    """A guess from the template's source alone, for callers without a tokenizer. `find_parser` proves its choice."""
-    if setting:
-        _check_registered(setting)
-        return setting
-    if not template_takes_tools:
-        return "hermes"
-    return next((parser for sign, parser in _SIGNS.items() if sign in template_source), None)
 
 
 def load_parser(name: str | None, tokenizer: Any) -> ToolParser | None:

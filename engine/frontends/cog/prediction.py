@@ -17,7 +17,7 @@ from ..request_log import RequestLog
 from .cancel import on_cancel
 from .setup import after_first_prediction, check_health, set_up
 
-__all__ = ["INTERVAL", "check_health", "set_up", "start_prediction"]
+__all__ = ["check_health", "set_up", "start_prediction"]
 
 
 def start_prediction(engine: Engine, inputs: Json, record_metric: Callable[[str, object], object]) -> Iterator[str]:

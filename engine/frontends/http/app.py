@@ -1,6 +1,6 @@
 """The HTTP routes. The app runs on the engine's loop."""
 
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
@@ -36,8 +36,6 @@ GENERATE_MAX_NEW_TOKENS = 1024
 _OUR_HEADERS = ("X-Request-Id", "X-Spout-Ignored", "Retry-After")
 _ANY_CALL: Json = {"allow_methods": ["*"], "allow_headers": ["*"], "allow_private_network": True}
 
-OpenAIRoute = Callable[[str, Json, float], Awaitable[Json | Events]]
-
 _GenerateBody = create_model(
     "GenerateBody",
     __base__=Request,
@@ -72,8 +70,7 @@ def _is_browser_at_root(scope: Scope) -> bool:
     return scope["path"] == "/" and "text/html" in Headers(scope=scope).get("accept", "")
 
 
-def create_app(engine: Engine, openai: OpenAIRoute | None = None) -> fastapi.FastAPI:
-    """`openai` answers OpenAI's routes in place of Spout's own translation."""
+def create_app(engine: Engine) -> fastapi.FastAPI:
     app = fastapi.FastAPI(title="Spout", summary="An open LLM as a stream of text.", redoc_url=None)
     app.state.keyless = [_is_browser_at_root]  # A route adds a test here for the requests that need no API key.
     app.add_middleware(Gate, settings=engine.settings, keyless=app.state.keyless)
@@ -102,8 +99,6 @@ def create_app(engine: Engine, openai: OpenAIRoute | None = None) -> fastapi.Fas
         return await event_stream(stream, lambda chunk: chunk.to_json("response"))
 
     async def complete(route: str, call: Call) -> Json | Events:
-        if openai:
-            return await openai(route, call.body, INTERVAL)
         return await api.answer(
             route, call.body, INTERVAL, call.size, lambda names: call.headers.update(ignored_header(names))
         )

@@ -4,7 +4,6 @@ import json
 import time
 from collections.abc import Callable
 from functools import partial
-from typing import Self
 
 from pydantic import TypeAdapter, ValidationError
 
@@ -29,10 +28,6 @@ class OpenAI:
         self._name = engine.settings.public_name
         self._accepted = engine.settings.served_name or self._name
         self._created = int(time.time())
-
-    async def start(self) -> Self:
-        """There is nothing to start. It is here for programs that call it."""
-        return self
 
     async def answer(
         self,

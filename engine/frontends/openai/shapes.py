@@ -6,14 +6,11 @@ import time
 from collections.abc import AsyncGenerator, Sequence
 from dataclasses import dataclass, field
 
-from ...compat import released_names
 from ...errors import ContextLengthError, RequestError, SpoutError
 from ...limits import Json
 from ...outputs import Chunk, ThinkTags
 from .calls import CompletionCall, Options
 from .logprobs import LogprobShapes
-
-__getattr__ = released_names(__name__)
 
 CHAT, COMPLETIONS, MODELS = "/v1/chat/completions", "/v1/completions", "/v1/models"
 DONE = "data: [DONE]\n\n"
