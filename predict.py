@@ -1,7 +1,7 @@
 """Spout as a Cog model. `python predict.py` runs one example.
 
 Cog reads this file without running it, and drops whatever isn't a plain literal. So the defaults
-and limits of engine/request.py are spelt out again here, and a test keeps the two in step.
+and limits of engine/request/fields.py are spelt out again here, and a test keeps the two in step.
 In a union, the list comes first, because `cog predict -i` reads a value as the first type.
 """
 

@@ -15,7 +15,7 @@ import numpy as np
 
 from engine import Settings
 from engine.backend.vllm.grammar_server.rewrite import for_llguidance
-from engine.limits import Json
+from engine.request.types import Json
 from engine.weights.fetch import prepare
 
 from .neighbours import COSTLY_SCHEMA, COUNTED_SCHEMA, LONG_STRINGS

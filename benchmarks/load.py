@@ -5,7 +5,7 @@ import time
 from dataclasses import dataclass
 
 from engine import SpoutError
-from engine.limits import Json
+from engine.request.types import Json
 
 from .peers import Running
 

@@ -9,7 +9,7 @@ from itertools import count, pairwise
 from statistics import median
 
 from engine import Settings
-from engine.limits import Json
+from engine.request.types import Json
 
 from .compare import Runs
 from .load import ask

@@ -22,7 +22,7 @@ from engine import Settings, SpoutError
 from engine.backend.vllm.arguments import engine_arguments
 from engine.backend.vllm.environment import CACHES, environment
 from engine.backend.vllm.hardware import find_hardware
-from engine.limits import Json
+from engine.request.types import Json
 from engine.settings import installed_device
 from engine.weights.fetch import prepare
 

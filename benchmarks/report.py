@@ -6,8 +6,8 @@ import platform
 from pathlib import Path
 from statistics import median
 
-from engine.limits import Json
 from engine.model import describe_hardware
+from engine.request.types import Json
 
 from .compare import STREAMS, Runs
 

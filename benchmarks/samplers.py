@@ -9,7 +9,7 @@ from statistics import median
 from timeit import timeit
 
 from engine import Settings
-from engine.limits import Json
+from engine.request.types import Json
 
 from .compare import back_and_forth, random_prompt
 from .load import ask, rate

@@ -1,13 +1,13 @@
 """Spout: an open LLM as a stream of text, on vLLM."""
 
-from . import quiet_exit
 from .core import Engine
-from .errors import EngineError, RequestError, SetupError, SpoutError
 from .jobs import Event, Job, JobQueue
-from .outputs import Chunk, Summary, TokenLogprob
-from .request import Request
+from .request.errors import EngineError, RequestError, SetupError, SpoutError
+from .request.fields import Request
+from .request.outputs import Chunk, Summary, TokenLogprob
+from .runtime import quiet_exit
+from .runtime.stream import Stream
 from .settings import Settings
-from .stream import Stream
 
 __all__ = [
     "Chunk",

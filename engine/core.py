@@ -10,17 +10,17 @@ from concurrent.futures import Future
 from contextlib import AsyncExitStack, contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
-from .defaults import apply_defaults
-from .errors import EngineError, RequestError, SpoutError
-from .health import Activity, Watchdog
-from .limits import MAX_CHOICES, MAX_IMAGE_BYTES, MAX_PROMPT_LOGPROBS, MAX_REPEATED_TOKENS
-from .loop import LoopThread
-from .outputs import Chunk
-from .request import Request
-from .scheduling import AdapterQueue, FairQueue, InputThreads
+from .request.defaults import apply_defaults
+from .request.errors import EngineError, RequestError, SpoutError
+from .request.fields import Request
+from .request.limits import MAX_CHOICES, MAX_IMAGE_BYTES, MAX_PROMPT_LOGPROBS, MAX_REPEATED_TOKENS
+from .request.outputs import Chunk
+from .runtime.health import Activity, Watchdog
+from .runtime.loop import LoopThread
+from .runtime.scheduling import AdapterQueue, FairQueue, InputThreads
+from .runtime.stream import Stream, ajoin, join
+from .runtime.usage import usages
 from .settings import Settings
-from .stream import Stream, ajoin, join
-from .usage import usages
 
 if TYPE_CHECKING:
     from .model import Attachments, Model, PreparedRequest

@@ -10,11 +10,11 @@ from threading import RLock
 from typing import Literal, Self
 
 from .core import Engine
-from .errors import SpoutError
-from .messages import ToolCall
-from .outputs import Chunk, Summary
-from .request import Request
-from .stream import Stream
+from .request.errors import SpoutError
+from .request.fields import Request
+from .request.messages import ToolCall
+from .request.outputs import Chunk, Summary
+from .runtime.stream import Stream
 
 Stage = Literal["queued", "prefill", "streaming", "done"]
 

@@ -23,14 +23,14 @@ from .decoding.reasoning import Markers
 from .decoding.text import Detokenizer
 from .decoding.thinking import Thinking
 from .decoding.vocabulary import Vocabulary
-from .errors import RequestError, SetupError
-from .limits import MAX_STOP_TOKENS
-from .outputs import Chunk, Summary, TokenLogprob
 from .prompt.images import load_images
 from .prompt.prompter import ImagePlacer, ModelInput, Prompter
-from .request import ImageSource, Request, settle_seed
+from .request.errors import RequestError, SetupError
+from .request.fields import ImageSource, Request, settle_seed
+from .request.limits import MAX_STOP_TOKENS
+from .request.outputs import Chunk, Summary, TokenLogprob
+from .runtime.stream import Stream
 from .settings import DEFAULT_SYSTEM_PROMPTS, Settings, installed_device
-from .stream import Stream
 from .weights.adapter_store import AdapterStore
 from .weights.adapters import Adapter, AdapterError
 from .weights.fetch import Prepared

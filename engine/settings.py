@@ -13,10 +13,10 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field, SecretStr, ValidationError, field_validator
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
-from .defaults import DEFAULTABLE, check_defaults, from_text
-from .errors import RequestError, SetupError
-from .limits import parse_json
-from .request import ALIASES, Request
+from .request.defaults import DEFAULTABLE, check_defaults, from_text
+from .request.errors import RequestError, SetupError
+from .request.fields import ALIASES, Request
+from .request.limits import parse_json
 
 Device = Literal["gpu", "cpu"]
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import aiohttp
 
 from engine import SpoutError
-from engine.limits import Json
+from engine.request.types import Json
 
 from ..load import Timing
 from ..peers import Protocol, Running

@@ -8,8 +8,8 @@ from typing import Any, Literal, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from ..limits import Json
-from ..request import Request
+from ..request.fields import Request
+from ..request.types import Json
 from ..weights.adapters import Adapter
 
 TokenMask = NDArray[np.bool_]  # One entry for each token of the vocabulary.

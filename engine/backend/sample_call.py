@@ -1,6 +1,6 @@
 """One tool call that a chat template writes at start-up, and that a parser must read back to be chosen."""
 
-from ..limits import Json
+from ..request.types import Json
 
 NAME = "find_port"
 ARGUMENTS: Json = {"city": "Le Havre", "days": 3}

@@ -4,8 +4,8 @@ import asyncio
 from collections.abc import Iterable
 
 from ..backend.protocol import DecodeParams, Logprobs, Phase, Step
-from ..messages import ToolCall
-from ..outputs import TokenLogprob
+from ..request.messages import ToolCall
+from ..request.outputs import TokenLogprob
 from .output_format import OutputFormat, ToolCallFilter
 from .reasoning import Splitter
 from .text import Detokenizer

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from ..backend.protocol import Backend, DecodeParams, Logprobs, Step, TokenMask
-from ..errors import RequestError
+from ..request.errors import RequestError
 from .text import StringSet
 from .vocabulary import Vocabulary
 

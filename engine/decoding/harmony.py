@@ -5,8 +5,8 @@ import re
 from collections.abc import Sequence
 
 from ..backend.protocol import Constraint, DecodeParams, Phase
-from ..limits import Json
-from ..request import Request
+from ..request.fields import Request
+from ..request.types import Json
 from .output_format import OutputFormat
 from .reasoning import Markers, Splitter
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 from ..backend.protocol import DecodeParams
-from ..errors import RequestError
+from ..request.errors import RequestError
 from .vocabulary import Vocabulary
 
 

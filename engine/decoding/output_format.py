@@ -6,10 +6,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from ..backend.protocol import Constraint, ToolParser
-from ..errors import RequestError
-from ..limits import MAX_SCHEMA_BYTES, MAX_SCHEMA_COUNT, Json
-from ..messages import FunctionCall, ToolCall
-from ..request import Request
+from ..request.errors import RequestError
+from ..request.fields import Request
+from ..request.limits import MAX_SCHEMA_BYTES, MAX_SCHEMA_COUNT
+from ..request.messages import FunctionCall, ToolCall
+from ..request.types import Json
 from .text import StopMatcher
 
 _COUNTS = ("minItems", "maxItems", "minProperties", "maxProperties")

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..backend.protocol import TokenMask
-from ..errors import SetupError
+from ..request.errors import SetupError
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer

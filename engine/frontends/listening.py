@@ -4,7 +4,7 @@ import ipaddress
 import logging
 import socket
 
-from ..errors import SetupError
+from ..request.errors import SetupError
 
 log = logging.getLogger("spout")
 

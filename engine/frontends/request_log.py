@@ -10,8 +10,8 @@ from datetime import UTC, datetime
 from time import perf_counter
 from urllib.parse import quote
 
-from ..limits import Json
-from ..usage import Usage, usages
+from ..request.types import Json
+from ..runtime.usage import Usage, usages
 
 log = logging.getLogger("spout.requests")
 

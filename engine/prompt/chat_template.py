@@ -6,9 +6,10 @@ from itertools import groupby, takewhile
 from pathlib import Path
 from typing import Any
 
-from ..errors import RequestError, SetupError
-from ..limits import Json, check_size
-from ..messages import Message
+from ..request.errors import RequestError, SetupError
+from ..request.limits import check_size
+from ..request.messages import Message
+from ..request.types import Json
 from .content import join
 from .renderer import ANSWER, CALL, CALL_ID, QUESTION, RESULT, SYSTEM, TOOLS, Renderer, calling, turn
 from .tool_text import describe_tools, parse_arguments, write_compact_hermes

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-from ..limits import Json
+from ..request.types import Json
 
 Content = str | list[Json]
 IMAGE: Json = {"type": "image"}

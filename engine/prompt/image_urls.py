@@ -4,8 +4,8 @@ import asyncio
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from ..hosts import REDIRECTS, is_allowed, parse_url
-from ..limits import MAX_IMAGE_SECONDS, MAX_REDIRECTS, check_image_bytes
+from ..request.hosts import REDIRECTS, is_allowed, parse_url
+from ..request.limits import MAX_IMAGE_SECONDS, MAX_REDIRECTS, check_image_bytes
 
 if TYPE_CHECKING:
     from aiohttp import ClientResponse

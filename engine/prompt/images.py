@@ -14,9 +14,16 @@ from typing import Any
 from PIL import ExifTags, Image, ImageOps
 
 from ..backend.protocol import PromptImage
-from ..errors import RequestError
-from ..limits import MAX_IMAGE_BYTES, MAX_IMAGE_PIXELS, MAX_IMAGE_SECONDS, MAX_IMAGE_SIDE, MAX_IMAGES, check_image_bytes
-from ..request import ImageSource
+from ..request.errors import RequestError
+from ..request.fields import ImageSource
+from ..request.limits import (
+    MAX_IMAGE_BYTES,
+    MAX_IMAGE_PIXELS,
+    MAX_IMAGE_SECONDS,
+    MAX_IMAGE_SIDE,
+    MAX_IMAGES,
+    check_image_bytes,
+)
 from .image_urls import ImageError, download
 
 # Pillow has dozens of readers, some of which start other programs. JPEG's also reads MPO.

@@ -11,10 +11,11 @@ from typing import Any, NamedTuple
 from tokenizers import Tokenizer
 
 from ..backend.protocol import Phase, PlacedImages, ThinkingFormat
-from ..errors import ContextLengthError, RequestError
-from ..limits import MAX_TEXT_BYTES, Json
-from ..messages import Message
-from ..request import RAW_TEMPLATE, ImageSource, Request
+from ..request.errors import ContextLengthError, RequestError
+from ..request.fields import RAW_TEMPLATE, ImageSource, Request
+from ..request.limits import MAX_TEXT_BYTES
+from ..request.messages import Message
+from ..request.types import Json
 from .chat_template import ChatTemplate
 from .content import IMAGE, as_parts
 from .escaping import Escaper, unmark

@@ -8,8 +8,8 @@ from hashlib import sha256
 from typing import Any
 
 from ..backend import sample_call
-from ..errors import RequestError
-from ..limits import Json
+from ..request.errors import RequestError
+from ..request.types import Json
 from .content import IMAGE, Content, as_parts, as_text, has_image, join, map_text
 from .escaping import DeletionGuard, ThinkingGuard, unmark
 from .tool_text import (

@@ -4,9 +4,9 @@ import re
 from contextlib import suppress
 
 from ..backend.protocol import Phase, ThinkingFormat
-from ..errors import RequestError
-from ..limits import Json
-from ..request import THINKING_SWITCHES, Request
+from ..request.errors import RequestError
+from ..request.fields import THINKING_SWITCHES, Request
+from ..request.types import Json
 from .chat_template import ChatTemplate
 
 _QUESTION = {"role": "user", "content": "@question"}

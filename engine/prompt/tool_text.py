@@ -7,7 +7,7 @@ from typing import Any
 
 from pydantic_core import from_json
 
-from ..limits import Json
+from ..request.types import Json
 
 CallWriter = Callable[[list[Json]], str]  # Takes each call's name and arguments.
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from safetensors import safe_open
 
-from ..errors import SetupError
+from ..request.errors import SetupError
 from .adapters import EMBEDDINGS, MERGE, Adapter, AdapterError, LoraModule, added_tokens
 from .formats import Checkpoint, read_json
 from .tensors import Tensor, read_header

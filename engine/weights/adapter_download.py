@@ -16,7 +16,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from ..limits import MAX_LORA_BYTES, MAX_LORA_SECONDS
+from ..request.limits import MAX_LORA_BYTES, MAX_LORA_SECONDS
 from .adapter_base import AdapterBase
 from .adapters import CONFIG, WEIGHTS, Adapter, AdapterError, check_files, read_adapter, read_config
 from .baking import is_baked

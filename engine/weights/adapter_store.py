@@ -10,8 +10,8 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import TypeVar
 
-from ..errors import RequestError
-from ..limits import MAX_LORA_CACHE_BYTES
+from ..request.errors import RequestError
+from ..request.limits import MAX_LORA_CACHE_BYTES
 from .adapter_download import Scratch, download_adapter, is_hub_id, list_adapter
 from .adapters import Adapter, AdapterError
 from .fetch import Prepared

@@ -15,8 +15,9 @@ from typing import Annotated
 
 from pydantic import BaseModel, Field, ValidationError
 
-from ..errors import SetupError
-from ..limits import DEFAULT_LORA_RANK, Json
+from ..request.errors import SetupError
+from ..request.limits import DEFAULT_LORA_RANK
+from ..request.types import Json
 from .tensors import Tensor, read_header
 
 CONFIG = "adapter_config.json"

@@ -5,7 +5,7 @@ import re
 from functools import cache
 from pathlib import Path
 
-from ..limits import Json
+from ..request.types import Json
 
 
 @cache

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from ..errors import SetupError
+from ..request.errors import SetupError
 from ..settings import Settings
 from .adapters import WEIGHTS, is_adapter
 from .formats import inspect

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from ..limits import Json
+from ..request.types import Json
 from .shape import positive, text_config, text_section
 
 # vLLM takes the least of these, unless the config has a model_max_length.

@@ -14,8 +14,8 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from tqdm import tqdm
 
-from ..errors import SetupError
-from ..limits import Json
+from ..request.errors import SetupError
+from ..request.types import Json
 from . import exl2
 from .formats import INDEXES, Checkpoint
 

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
-from ..errors import SetupError
+from ..request.errors import SetupError
 from ..settings import Device, Settings
 from .adapters import WEIGHTS, AdapterError, check_files, is_adapter, read_config
 from .cache import remove_dead_downloads

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from ..errors import SetupError
+from ..request.errors import SetupError
 from ..settings import Device, Settings
 from .adapter_base import EMBEDDING_ARGUMENT, AdapterBase
 from .adapters import CONFIG, EMBEDDINGS, RANK_LIMITS, Adapter, AdapterError, max_lora_rank, read_adapter

@@ -11,8 +11,8 @@ from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
-from ..errors import SetupError
-from ..limits import Json
+from ..request.errors import SetupError
+from ..request.types import Json
 from ..settings import Device, Settings
 from . import tensor_parallel
 from .shape import expert_count, language_config

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, TypeVar
 
-from ..errors import SetupError
+from ..request.errors import SetupError
 
 if TYPE_CHECKING:
     from huggingface_hub import ModelInfo

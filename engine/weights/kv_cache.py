@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from ..limits import Json
+from ..request.types import Json
 from .shape import head_size, kv_heads, positive
 
 _FULL = ("full_attention", "attention")

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
-from ..errors import SetupError
-from ..limits import Json
+from ..request.errors import SetupError
+from ..request.types import Json
 from ..settings import Settings
 from .adapters import (
     CONFIG,

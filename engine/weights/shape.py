@@ -4,7 +4,7 @@ from contextlib import suppress
 from copy import deepcopy
 from typing import Any
 
-from ..limits import Json
+from ..request.types import Json
 
 _SHAPE = ("num_hidden_layers", "num_attention_heads", "hidden_size", "max_position_embeddings")
 _KV_HEADS = ("n_head_kv", "num_kv_heads", "num_key_value_heads", "multi_query_group_num", "num_attention_groups")

@@ -4,7 +4,7 @@ from bisect import bisect_right
 from functools import partial
 from typing import NamedTuple
 
-from ..limits import Json
+from ..request.types import Json
 from ..settings import Settings
 from .context import model_context
 from .formats import Checkpoint

@@ -6,7 +6,7 @@ A config doesn't say which layers are left unquantised, so all count as quantise
 from math import gcd, lcm
 from typing import Any
 
-from ..limits import Json
+from ..request.types import Json
 from .shape import expert_count, head_size, kv_heads, language_config, positive, text_config
 
 _OTHER_HEADS = ("linear_num_key_heads", "linear_num_value_heads", "mamba_num_heads", "mamba_n_heads")

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from engine.outputs import TOKEN_FIELDS
+from engine.request.outputs import TOKEN_FIELDS
 from tests.http.conftest import KEY
 from tests.support.models import CHAT, ONE_CHAT, assert_greedy, assert_one_chat_in_json
 from tests.support.processes import spout

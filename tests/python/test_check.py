@@ -9,7 +9,7 @@ from engine.backend.vllm.client import VllmBackend
 from engine.decoding.text import Detokenizer
 from engine.frontends.cli.check import run_check
 from engine.frontends.cli.probes import PROBES
-from engine.scheduling import FairQueue
+from engine.runtime.scheduling import FairQueue
 
 params, write = VllmBackend._params, Stream.write
 EXTRA_ARGS = "engine.backend.vllm.client.extra_args"

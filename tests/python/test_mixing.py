@@ -3,7 +3,7 @@ import torch
 from prometheus_client import REGISTRY
 
 from engine import Request, RequestError
-from engine.stream import join
+from engine.runtime.stream import join
 from tests.support.models import CHAT, RAW, assert_greedy, decode, generate, mix_reference, prompt_ids
 
 ALPHAS = [-0.4, 0, 0.5, 1, 1.4]

@@ -4,7 +4,7 @@ import pytest
 from prometheus_client import REGISTRY
 
 from engine import JobQueue, Request
-from engine.stream import join
+from engine.runtime.stream import join
 from tests.support import models
 from tests.support.models import CONTINUE, HEAL, ONE_CHAT
 

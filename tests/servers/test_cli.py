@@ -3,7 +3,7 @@ import os
 
 import pytest
 
-from engine.outputs import TOKEN_FIELDS
+from engine.request.outputs import TOKEN_FIELDS
 from tests.support.models import CHAT, HEAL, MIX, ONE_CHAT, assert_greedy, assert_one_chat_in_json
 from tests.support.processes import spout
 from tests.support.terminal import Terminal

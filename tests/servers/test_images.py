@@ -13,7 +13,7 @@ import pytest
 import replicate
 
 from engine import Engine, Request, RequestError
-from engine.errors import ContextLengthError
+from engine.request.errors import ContextLengthError
 from tests.support.models import fetch
 from tests.support.pictures import ONE_TILE, VISION, data_url, disc, image_part, reference_answer
 from tests.support.processes import Server, spout, together

@@ -9,11 +9,11 @@ from hypothesis import strategies as st
 
 from engine import Engine, RequestError
 from engine.backend.protocol import Step
-from engine.frontends.openai.api import OpenAI
+from engine.frontends.apis.openai.api import OpenAI
 from engine.frontends.runpod.worker import streaming_handler
-from engine.messages import ToolCall
-from engine.outputs import Chunk, Summary
 from engine.prompt.images import load_images
+from engine.request.messages import ToolCall
+from engine.request.outputs import Chunk, Summary
 
 from .models import SMALL
 from .terminal import serving

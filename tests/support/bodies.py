@@ -1,7 +1,7 @@
 """For each route, valid bodies that between them use all that it translates."""
 
-from engine.frontends.openai import fields
-from engine.request import ALIASES, Request
+from engine.frontends.apis.openai import fields
+from engine.request.fields import ALIASES, Request
 
 from .models import PERSON, PERSON_FORMAT, WEATHER
 from .pictures import data_url, disc

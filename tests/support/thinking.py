@@ -10,7 +10,7 @@ from unittest.mock import patch
 from engine import Engine, Request, Settings, Stream
 from engine.backend.protocol import Grammar, Logprobs, Step
 from engine.model import Model
-from engine.stream import join
+from engine.runtime.stream import join
 
 from .models import SMALL, mistral_tokenizer, smol_tokenizer
 

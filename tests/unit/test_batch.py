@@ -23,9 +23,9 @@ from openai.types import Completion
 from openai.types.chat import ChatCompletion
 
 from engine import Chunk, EngineError, RequestError, Settings, SpoutError, Stream, Summary
-from engine.frontends.cli import batch
-from engine.frontends.cli.batch import records, run_batch
-from engine.frontends.cli.batch_input import FIELD_NAMES
+from engine.frontends.batch import run as batch
+from engine.frontends.batch.rows import FIELD_NAMES
+from engine.frontends.batch.run import records, run_batch
 from tests.support.models import ROOT, SMALL
 from tests.support.thinking import scripted_engines
 

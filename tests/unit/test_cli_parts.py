@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from engine import Chunk, Settings, Stream, Summary
-from engine.frontends.cli.batch import records
+from engine.frontends.batch.run import records
 from engine.frontends.cli.main import _request_fields, build_parser
 from engine.frontends.cli.sweep import side_by_side
 

@@ -9,7 +9,7 @@ import yaml
 
 from engine import Request, Settings
 from engine.frontends.cog.schema import openapi_schema, predict_method
-from engine.request import ALIASES
+from engine.request.fields import ALIASES
 from tests.support.models import ROOT, SHARED
 
 PREDICT = ROOT / "predict.py"

@@ -10,10 +10,10 @@ import pytest
 from hypothesis import given
 
 from engine import Engine, Request, RequestError, Settings, SetupError
-from engine.defaults import DEFAULTABLE, apply_defaults, build_request
+from engine.frontends.apis.openai.api import OpenAI
 from engine.frontends.http.app import create_app
-from engine.frontends.openai.api import OpenAI
 from engine.frontends.runpod.worker import simple_handler, streaming_handler
+from engine.request.defaults import DEFAULTABLE, apply_defaults, build_request
 from tests.support import fuzz
 from tests.support.models import PERSON_FORMAT, RAW, SMALL
 from tests.support.thinking import scripted_engines

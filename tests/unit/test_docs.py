@@ -5,7 +5,7 @@ import pytest
 
 from engine import Request, Settings, Summary
 from engine.frontends.runpod.variables import ENGINE_VARIABLES, SETTING_VARIABLES
-from engine.request import ALIASES
+from engine.request.fields import ALIASES
 from engine.settings import DEFAULT_MODELS
 from tests.support.models import ROOT
 

@@ -18,16 +18,17 @@ from yarl import URL
 
 from engine import Request, RequestError, Settings, SetupError
 from engine.decoding.output_format import ToolCallFilter
-from engine.defaults import DEFAULTABLE, JSON_FIELDS, STRING_LISTS, from_text
-from engine.frontends.cli import remote, wire
-from engine.frontends.cli.batch_input import read_rows
-from engine.frontends.cli.batch_lines import LineReader
+from engine.frontends.batch.lines import LineReader
+from engine.frontends.batch.rows import read_rows
 from engine.frontends.cog.key_order import restore_key_order
-from engine.frontends.replicate.api import MAX_WAIT_SECONDS, _seconds_to_wait
-from engine.frontends.replicate.submission import Envelope
-from engine.frontends.replicate.webhooks import Webhooks
-from engine.hosts import is_allowed
+from engine.frontends.http.replicate.api import MAX_WAIT_SECONDS, _seconds_to_wait
+from engine.frontends.http.replicate.submission import Envelope
+from engine.frontends.http.replicate.webhooks import Webhooks
+from engine.frontends.remote import engine as remote
+from engine.frontends.remote import wire
 from engine.prompt.images import load_images
+from engine.request.defaults import DEFAULTABLE, JSON_FIELDS, STRING_LISTS, from_text
+from engine.request.hosts import is_allowed
 from tests.support import bodies
 from tests.support.apis import answers
 from tests.support.fuzz import json_values, requests, schemas, texts

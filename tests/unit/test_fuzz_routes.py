@@ -14,10 +14,10 @@ from hypothesis import strategies as st
 
 from engine import RequestError
 from engine.backend.protocol import Logprobs
-from engine.frontends.openai.api import OpenAI
-from engine.frontends.openai.calls import read_call
+from engine.frontends.apis.openai.api import OpenAI
+from engine.frontends.apis.openai.calls import read_call
 from engine.frontends.runpod.worker import simple_handler, streaming_handler
-from engine.limits import MAX_CHOICES
+from engine.request.limits import MAX_CHOICES
 from tests.support import bodies
 from tests.support.apis import END, THOUGHT, deployed, written_call
 from tests.support.mutation import mutated, share, strict_json

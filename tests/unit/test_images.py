@@ -13,10 +13,10 @@ from PIL import ExifTags, Image, ImageFile, ImageOps
 from yarl import URL
 
 from engine import RequestError
-from engine.hosts import is_allowed
-from engine.limits import MAX_IMAGE_BYTES, MAX_IMAGES, check_body_size, check_size, parse_json
 from engine.prompt import images
 from engine.prompt.images import load_images
+from engine.request.hosts import is_allowed
+from engine.request.limits import MAX_IMAGE_BYTES, MAX_IMAGES, check_body_size, check_size, parse_json
 
 RED, BLUE, WHITE = (255, 0, 0), (0, 0, 255), (255, 255, 255)
 

@@ -12,13 +12,13 @@ from hypothesis import given, seed
 from pydantic import BaseModel, TypeAdapter
 
 from engine import Chunk, Request, RequestError, Summary
-from engine.frontends.anthropic.api import Messages
-from engine.frontends.anthropic.reply import MessageReply
-from engine.frontends.openai.chat_api import Accepted
-from engine.limits import MAX_TEXT_BYTES
-from engine.messages import ToolCall
-from engine.stream import join
-from engine.usage import Usage
+from engine.frontends.apis.anthropic.api import Messages
+from engine.frontends.apis.anthropic.reply import MessageReply
+from engine.frontends.apis.openai.chat_api import Accepted
+from engine.request.limits import MAX_TEXT_BYTES
+from engine.request.messages import ToolCall
+from engine.runtime.stream import join
+from engine.runtime.usage import Usage
 from tests.support.apis import (
     END,
     KEY,

@@ -15,13 +15,13 @@ import pytest
 
 from engine import Chunk, Engine, EngineError, Request, RequestError, Settings, SetupError, SpoutError, Summary
 from engine.backend.protocol import Step
-from engine.errors import ContextLengthError
 from engine.frontends.cli.connect import open_engine
 from engine.frontends.cli.main import main
-from engine.frontends.cli.wire import base_url, read_chunk, request_body
 from engine.frontends.http.app import generate_request
-from engine.outputs import TokenLogprob
-from engine.stream import join
+from engine.frontends.remote.wire import base_url, read_chunk, request_body
+from engine.request.errors import ContextLengthError
+from engine.request.outputs import TokenLogprob
+from engine.runtime.stream import join
 from tests.support.models import ONE_CHAT, SMALL, WEATHER
 from tests.support.pictures import disc
 from tests.support.processes import spout, wait_for
@@ -185,7 +185,7 @@ def test_the_clients_defaults_are_sent_and_a_request_overrides_them(url, backend
 
 
 def test_many_streams_wait_for_a_small_queue(backend, monkeypatch):
-    monkeypatch.setattr("engine.frontends.cli.remote.RETRY_SECONDS", 0.01)
+    monkeypatch.setattr("engine.frontends.remote.engine.RETRY_SECONDS", 0.01)
     with (
         Engine(model=SMALL, max_concurrency=2, max_queue=1) as server,
         serving(server) as url,
@@ -271,7 +271,7 @@ def test_bad_addresses(typed):
 
 
 def test_a_server_that_is_down_or_still_loading(command, monkeypatch):
-    monkeypatch.setattr("engine.frontends.cli.remote.CONNECT_SECONDS", 0.2)
+    monkeypatch.setattr("engine.frontends.remote.engine.CONNECT_SECONDS", 0.2)
     with socket.socket() as port:
         port.bind(("127.0.0.1", 0))
         url = f"127.0.0.1:{port.getsockname()[1]}"

@@ -20,7 +20,7 @@ from replicate.exceptions import ModelError, ReplicateError
 from engine import Engine
 from engine.frontends.cog import schema as cog_schema
 from engine.frontends.http.app import create_app
-from engine.frontends.replicate import api, events, files, runner, store, webhooks
+from engine.frontends.http.replicate import api, events, files, runner, store, webhooks
 from tests.support.models import ROOT, SMALL
 from tests.support.pictures import data_url, disc
 from tests.support.processes import run, wait_for
@@ -151,7 +151,7 @@ def test_the_schema_is_that_of_predict_py(app):
 
 
 def test_it_imports_without_cog():
-    code = "import sys; sys.modules.update(cog=None, coglet=None); import engine.frontends.replicate.routes as r"
+    code = "import sys; sys.modules.update(cog=None, coglet=None); import engine.frontends.http.replicate.routes as r"
     assert run(sys.executable, "-c", f"{code}; print(r.PREFIX)", cwd=ROOT) == "/replicate/v1\n"
 
 

@@ -11,12 +11,12 @@ from openai.types.responses import Response, ResponseStreamEvent
 from pydantic import BaseModel, TypeAdapter
 
 from engine import Request, RequestError
-from engine.frontends.openai.chat_api import Accepted
-from engine.frontends.responses.api import Responses
-from engine.frontends.responses.reply import ResponseReply
-from engine.limits import MAX_TEXT_BYTES
-from engine.stream import join
-from engine.usage import Usage
+from engine.frontends.apis.openai.chat_api import Accepted
+from engine.frontends.apis.responses.api import Responses
+from engine.frontends.apis.responses.reply import ResponseReply
+from engine.request.limits import MAX_TEXT_BYTES
+from engine.runtime.stream import join
+from engine.runtime.usage import Usage
 from tests.support.apis import (
     END,
     KEY,

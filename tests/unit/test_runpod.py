@@ -9,7 +9,7 @@ import sys
 import pytest
 
 from engine import Engine, SetupError
-from engine.frontends.openai.api import OpenAI
+from engine.frontends.apis.openai.api import OpenAI
 from engine.frontends.runpod.variables import REFUSED_VARIABLES, worker_vllm_settings
 from engine.frontends.runpod.worker import simple_handler, streaming_handler
 from engine.prompt.chat_template import load_template

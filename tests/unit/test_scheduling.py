@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from engine import Engine, EngineError, Request
 from engine.backend.protocol import Step
 from engine.model import Model
-from engine.scheduling import AdapterQueue, FairQueue
+from engine.runtime.scheduling import AdapterQueue, FairQueue
 from tests.support.models import SMALL, smol_tokenizer
 
 

@@ -8,7 +8,7 @@ import pytest
 
 from engine import Engine, RequestError
 from engine.backend.protocol import Step
-from engine.frontends.cli.conversation import Conversation
+from engine.frontends.terminal.conversation import Conversation
 from tests.support.models import SMALL
 from tests.support.pictures import disc
 from tests.support.processes import SPOUT, environment, spout, wait_for

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from engine import Request, RequestError, SetupError
 from engine.backend.vllm.reasoning import HARMONY, MUSE, choose_thinking_format
-from engine.stream import join
+from engine.runtime.stream import join
 from tests.support.models import PERSON_FORMAT, WEATHER, smol_tokenizer
 from tests.support.templates import CHATML, byte_tokenizer
 from tests.support.thinking import FAMILIES, Scripted, ask, model_of, reply_chunks, tokenizer_of

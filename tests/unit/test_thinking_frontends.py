@@ -9,15 +9,15 @@ import pytest
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
 from engine import Engine, JobQueue, Request, SpoutError
-from engine.frontends.cli.batch import records
+from engine.frontends.apis.openai.api import OpenAI
+from engine.frontends.apis.openai.calls import read_call
+from engine.frontends.apis.openai.shapes import CHAT, COMPLETIONS
+from engine.frontends.batch.run import records
 from engine.frontends.cli.main import main
 from engine.frontends.cli.sweep import side_by_side
 from engine.frontends.cog import prediction
 from engine.frontends.cog.schema import openapi_schema
 from engine.frontends.http.app import create_app
-from engine.frontends.openai.api import OpenAI
-from engine.frontends.openai.calls import read_call
-from engine.frontends.openai.shapes import CHAT, COMPLETIONS
 from engine.frontends.runpod.worker import simple_handler, streaming_handler
 from tests.support.models import ROOT, SMALL
 from tests.support.thinking import scripted_engines

@@ -13,7 +13,7 @@ from engine.backend.vllm.tool_families import DESCRIBED, FAMILIES, PLACEHOLDERS,
 from engine.decoding.output_format import OutputFormat, ToolCallFilter
 from engine.model import Model
 from engine.prompt.chat_template import ChatTemplate
-from engine.stream import join
+from engine.runtime.stream import join
 from tests.support.models import ROOT, SMALL
 from tests.support.templates import (
     CHATML,

@@ -14,7 +14,7 @@ from benchmarks.peers import Peer
 from benchmarks.traffic import figures, run, workload
 from benchmarks.traffic.client import Answer, request_for
 from engine import SpoutError
-from engine.defaults import build_request
+from engine.request.defaults import build_request
 
 
 def turns(sessions):

@@ -1,6 +1,7 @@
 """Settings, a checkpoint and a device -> vLLM's engine arguments."""
 
-from ...limits import MAX_IMAGES, Json
+from ...request.limits import MAX_IMAGES
+from ...request.types import Json
 from ...settings import Settings
 from ...weights.adapter_base import EMBEDDING_ARGUMENT
 from ...weights.context import model_context

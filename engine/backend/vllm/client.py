@@ -15,10 +15,10 @@ from vllm.lora.request import LoRARequest
 from vllm.sampling_params import RequestOutputKind, StructuredOutputsParams
 from vllm.v1.engine.exceptions import EngineDeadError
 
-from ...errors import EngineError, RequestError
-from ...limits import Json
-from ...processes import fatal_signal, kill_with_descendants
-from ...request import Request
+from ...request.errors import EngineError, RequestError
+from ...request.fields import Request
+from ...request.types import Json
+from ...runtime.processes import fatal_signal, kill_with_descendants
 from ...weights.adapters import Adapter, AdapterError
 from ..protocol import Constraint, DecodeParams, Grammar, Logprobs, PlacedImages, PromptImage, Step
 from . import images as vision

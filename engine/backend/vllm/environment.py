@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from ...limits import Json
+from ...request.types import Json
 from ...settings import Device, Settings
 from ...weights.hub import configure_hub
 from .cgroup import usable_cores

@@ -9,8 +9,9 @@ from hashlib import sha256
 from pathlib import Path
 from typing import Any
 
-from ...errors import RequestError, SpoutError
-from ...limits import MAX_GRAMMAR_BYTES, MAX_GRAMMAR_SECONDS, Json
+from ...request.errors import RequestError, SpoutError
+from ...request.limits import MAX_GRAMMAR_BYTES, MAX_GRAMMAR_SECONDS
+from ...request.types import Json
 from ..protocol import Constraint, Grammar
 
 _SERVER = Path(__file__).with_name("grammar_server")

@@ -7,7 +7,7 @@ import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
-from ...errors import SetupError
+from ...request.errors import SetupError
 from ...settings import Device
 
 log = logging.getLogger("spout")

@@ -8,7 +8,7 @@ from typing import Any
 
 from vllm.exceptions import VLLMClientError
 
-from ...errors import RequestError
+from ...request.errors import RequestError
 from ..protocol import PlacedImages, PromptImage
 
 

@@ -10,8 +10,8 @@ from typing import Any
 
 from prometheus_client import REGISTRY, CollectorRegistry, Counter, Histogram, Metric
 
-from ...errors import SetupError
-from ...usage import Usage
+from ...request.errors import SetupError
+from ...runtime.usage import Usage
 
 _REASONS = {"length": "length", "cancelled": "abort", "error": "error"}
 

@@ -6,8 +6,8 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from ...errors import SetupError
-from ...limits import Json
+from ...request.errors import SetupError
+from ...request.types import Json
 from .. import sample_call
 from ..protocol import ToolParser
 from . import cpu

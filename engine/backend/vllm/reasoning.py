@@ -7,7 +7,7 @@ import re
 from contextlib import suppress
 from typing import Any
 
-from ...errors import SetupError
+from ...request.errors import SetupError
 from ..protocol import ThinkingFormat
 from .tool_families import DESCRIBED, described_field
 

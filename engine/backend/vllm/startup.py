@@ -18,9 +18,9 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 import psutil
 
-from ...errors import SetupError, SpoutError
-from ...limits import Json
-from ...processes import fatal_signal, kill_with_descendants
+from ...request.errors import SetupError, SpoutError
+from ...request.types import Json
+from ...runtime.processes import fatal_signal, kill_with_descendants
 from ...settings import Device, Settings, installed_device
 from ...weights.fetch import Prepared, prepare
 from ...weights.read_ahead import reading_ahead

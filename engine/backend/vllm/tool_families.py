@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from ...limits import Json
+from ...request.types import Json
 
 
 class Family(NamedTuple):

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ...limits import Json
+from ...request.types import Json
 
 
 def describe_worker(worker: Any) -> Json:

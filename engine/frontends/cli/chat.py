@@ -6,13 +6,13 @@ import sys
 from collections.abc import Callable
 from contextlib import suppress
 
-from ...errors import RequestError, SpoutError
-from ...limits import Json
-from ...request import Request
+from ...request.errors import RequestError, SpoutError
+from ...request.fields import Request
+from ...request.types import Json
 from ...settings import Settings
+from ..terminal.conversation import Conversation
+from ..terminal.printer import ReplyPrinter, notify
 from .connect import AnyEngine, open_engine
-from .conversation import Conversation
-from .printer import ReplyPrinter, notify
 
 HELP = """\
 /system TEXT  Set the system prompt. /system shows it, and /system "" removes it.
@@ -55,7 +55,7 @@ def chat(settings: Settings, fields: Json, history_file: str | None = None) -> i
 
 def _reader(history_file: str | None) -> Callable[[], str]:
     if sys.stdin.isatty():
-        from .editor import open_editor
+        from ..terminal.editor import open_editor
 
         return open_editor(history_file, _stands_alone)
     if isinstance(sys.stdin, io.TextIOWrapper):  # Bytes that aren't UTF-8 then fail only their own turn.

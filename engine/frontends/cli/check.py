@@ -9,9 +9,9 @@ from functools import partial
 from importlib.metadata import distributions
 
 from ...core import Engine
-from ...errors import SetupError, SpoutError
-from ...limits import Json
 from ...model import describe_hardware
+from ...request.errors import SetupError, SpoutError
+from ...request.types import Json
 from ...settings import Settings
 from .probes import PROBES, measure_speed
 

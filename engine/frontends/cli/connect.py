@@ -6,7 +6,7 @@ from ...core import Engine
 from ...settings import Settings
 
 if TYPE_CHECKING:
-    from .remote import RemoteEngine
+    from ..remote.engine import RemoteEngine
 
 AnyEngine: TypeAlias = "Engine | RemoteEngine"
 
@@ -15,6 +15,6 @@ def open_engine(settings: Settings, **values: Any) -> AnyEngine:
     """Both kinds have `stream`, `settings` and `close`, and work in a `with`. `values` override the settings."""
     if not values.get("url", settings.url):
         return Engine(settings, **values)
-    from .remote import RemoteEngine
+    from ..remote.engine import RemoteEngine
 
     return RemoteEngine(settings, **values)

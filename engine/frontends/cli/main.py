@@ -9,15 +9,15 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
-from ...defaults import DEFAULTABLE, JSON_FIELDS, STRING_LISTS, from_text
-from ...errors import RequestError, SpoutError
-from ...limits import Json
-from ...request import ALIASES, Request
+from ...request.defaults import DEFAULTABLE, JSON_FIELDS, STRING_LISTS, from_text
+from ...request.errors import RequestError, SpoutError
+from ...request.fields import ALIASES, Request
+from ...request.types import Json
 from ...settings import Settings
 from ..image_user import leave_root
 from ..lifecycle import show_progress
-from .printer import notify
-from .reading import join_stdin, noting_unread_stdin, read_json, read_prompt
+from ..terminal.printer import notify
+from ..terminal.reading import join_stdin, noting_unread_stdin, read_json, read_prompt
 from .version import describe_versions
 
 _DEPLOYING = ("cog", "serve", "runpod", "init")
@@ -180,7 +180,7 @@ def _dispatch(arguments: argparse.Namespace, for_runpod: list[str]) -> int:
             "prompt", f"is given both as an argument and by {'--batch' if arguments.batch else '--prompt'}"
         )
     if arguments.batch:
-        from .batch import run_batch
+        from ..batch.run import run_batch
 
         return run_batch(settings, fields, arguments.batch, arguments.output)
     if arguments.output is not None:

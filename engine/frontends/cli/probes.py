@@ -12,8 +12,8 @@ from itertools import cycle, islice
 from typing import Any
 
 from ...core import Engine
-from ...errors import SpoutError
-from ...request import RAW_TEMPLATE, Request
+from ...request.errors import SpoutError
+from ...request.fields import RAW_TEMPLATE, Request
 
 DAYS = ["Monday", "Tuesday", "Wednesday", "Thursday", "Friday", "Saturday", "Sunday"]
 COLOURS = ["red", "orange", "yellow", "green", "blue", "purple", "black", "white"]

@@ -3,12 +3,12 @@
 import json
 import sys
 
-from ...defaults import build_request
-from ...limits import Json
-from ...outputs import Summary
+from ...request.defaults import build_request
+from ...request.outputs import Summary
+from ...request.types import Json
 from ...settings import Settings
+from ..terminal.printer import ReplyPrinter
 from .connect import open_engine
-from .printer import ReplyPrinter
 
 
 def run(settings: Settings, fields: Json, as_json: bool) -> int:

@@ -7,15 +7,15 @@ import textwrap
 from decimal import Decimal
 from itertools import zip_longest
 
-from ...defaults import build_request
-from ...errors import RequestError
-from ...limits import Json
-from ...outputs import Chunk
-from ...request import Request, settle_seed
+from ...request.defaults import build_request
+from ...request.errors import RequestError
+from ...request.fields import Request, settle_seed
+from ...request.outputs import Chunk
+from ...request.types import Json
+from ...runtime.stream import join
 from ...settings import SLOTS_PER_MIX, Settings
-from ...stream import join
+from ..terminal.printer import displayable
 from .connect import open_engine
-from .printer import displayable
 
 MAX_SWEEP = 64
 _MIN_COLUMN = 24

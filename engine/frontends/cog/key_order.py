@@ -5,7 +5,8 @@ This can go once that server keeps the order.
 
 from typing import Any
 
-from ...limits import Json, check_size, parse_json
+from ...request.limits import check_size, parse_json
+from ...request.types import Json
 
 # As OpenAI's examples, and so most training data, have them.
 _USUAL = ("type", "title", "description", "enum", "items", "properties", "required", "additionalProperties")

@@ -9,13 +9,13 @@ from pathlib import Path
 from cog.input import FieldInfo
 
 from ...core import Engine
-from ...errors import SpoutError
-from ...limits import Json
-from ...stream import Stream
-from ..replicate.translation import INTERVAL, Translation
+from ...request.errors import SpoutError
+from ...request.types import Json
+from ...runtime.stream import Stream
 from ..request_log import RequestLog
 from .cancel import on_cancel
 from .setup import after_first_prediction, check_health, set_up
+from .translation import INTERVAL, Translation
 
 __all__ = ["check_health", "set_up", "start_prediction"]
 

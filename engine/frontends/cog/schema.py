@@ -10,8 +10,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from ...errors import SetupError
-from ...limits import Json
+from ...request.errors import SetupError
+from ...request.types import Json
 
 log = logging.getLogger("spout")
 

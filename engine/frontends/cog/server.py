@@ -15,11 +15,11 @@ from functools import partial
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from ...defaults import DEFAULTABLE
-from ...errors import EngineError, SetupError
-from ...limits import Json
-from ...processes import die_with_parent
-from ...request import ALIASES
+from ...request.defaults import DEFAULTABLE
+from ...request.errors import EngineError, SetupError
+from ...request.fields import ALIASES
+from ...request.types import Json
+from ...runtime.processes import die_with_parent
 from ...settings import Settings
 from ..init.wheel import import_path
 from ..lifecycle import LAST_WORDS_SECONDS, stop_requested

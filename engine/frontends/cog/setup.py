@@ -13,18 +13,18 @@ import coglet
 from cog.input import FieldInfo
 
 from ...core import Engine
-from ...defaults import DEFAULTABLE, JSON_FIELDS, from_text
-from ...errors import EngineError
-from ...limits import Json
-from ...request import ALIASES
+from ...request.defaults import DEFAULTABLE, JSON_FIELDS, from_text
+from ...request.errors import EngineError
+from ...request.fields import ALIASES
+from ...request.types import Json
 from ...settings import Settings
 from ...weights.baking import make_baked_files_readable
 from ...weights.hub import configure_hub
 from .. import request_log
 from ..lifecycle import show_progress
-from ..replicate.translation import input_default
 from .cancel import keep_early_cancels
 from .files import guard_image_urls
+from .translation import input_default
 
 _SERVERS_STDERR = 101  # The descriptor at which coglet 0.23's worker keeps it.
 

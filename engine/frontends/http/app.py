@@ -14,23 +14,24 @@ from starlette.exceptions import HTTPException
 from starlette.types import Scope
 
 from ...core import Engine
-from ...defaults import build_request
-from ...errors import RequestError
-from ...limits import Json, check_size
-from ...request import Request, pop_stream
-from ...stream import ajoin
-from ..anthropic import routes as anthropic
-from ..openai.api import OpenAI
-from ..openai.chat_routes import INTERVAL
-from ..openai.events import event_stream
-from ..openai.fields import ignored_header
-from ..openai.shapes import CHAT, COMPLETIONS, MODELS, Events
-from ..playground import routes as playground
-from ..replicate import routes as replicate
-from ..responses import routes as responses
+from ...request.defaults import build_request
+from ...request.errors import RequestError
+from ...request.fields import Request, pop_stream
+from ...request.limits import check_size
+from ...request.types import Json
+from ...runtime.stream import ajoin
+from ..apis.openai.api import OpenAI
+from ..apis.openai.events import event_stream
+from ..apis.openai.fields import ignored_header
+from ..apis.openai.shapes import CHAT, COMPLETIONS, MODELS, Events
+from . import anthropic_routes as anthropic
+from . import responses_routes as responses
 from .access_log import AccessLog
+from .chat_routes import INTERVAL
 from .exchange import Admission, Call, Exchange, json_response
 from .gate import Gate, refusal
+from .playground import routes as playground
+from .replicate import routes as replicate
 
 GENERATE_MAX_NEW_TOKENS = 1024
 _OUR_HEADERS = ("X-Request-Id", "X-Spout-Ignored", "Retry-After")

@@ -2,11 +2,11 @@
 
 from collections.abc import Callable
 
-from ...errors import SpoutError
-from ...limits import Json
-from ..anthropic import errors as anthropic
-from ..openai import shapes as openai
-from ..replicate import errors as replicate
+from ...request.errors import SpoutError
+from ...request.types import Json
+from ..apis.anthropic import errors as anthropic
+from ..apis.openai import shapes as openai
+from .replicate import errors as replicate
 
 
 def error_shape(path: str) -> Callable[[SpoutError, int], Json]:

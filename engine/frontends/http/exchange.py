@@ -14,10 +14,11 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
 from ...core import Engine
-from ...errors import EngineError, RequestError, SpoutError
-from ...limits import Json, check_body_size, parse_json
+from ...request.errors import EngineError, RequestError, SpoutError
+from ...request.limits import check_body_size, parse_json
+from ...request.types import Json
 from ...settings import Settings
-from ..openai.shapes import Events
+from ..apis.openai.shapes import Events
 from .errors import error_shape
 from .gate import refusal
 

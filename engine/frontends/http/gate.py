@@ -10,7 +10,7 @@ from starlette.datastructures import Headers
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from ...errors import SpoutError
+from ...request.errors import SpoutError
 from ...settings import Settings
 from .errors import error_shape
 

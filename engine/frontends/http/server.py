@@ -6,7 +6,7 @@ from concurrent.futures import wait
 from importlib import import_module
 
 from ...core import Engine
-from ...errors import EngineError
+from ...request.errors import EngineError
 from ...settings import Settings
 from ..lifecycle import LAST_WORDS_SECONDS, stop_requested
 from ..listening import bind, url_of

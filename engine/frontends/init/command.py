@@ -4,8 +4,8 @@ import logging
 import shlex
 from pathlib import Path
 
-from ...errors import SetupError
-from ...limits import Json
+from ...request.errors import SetupError
+from ...request.types import Json
 from ...weights.sizing import GIB
 from .advice import Advice, advise
 from .deployment import plan_deployment

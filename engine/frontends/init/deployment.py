@@ -10,8 +10,8 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-from ...errors import SetupError
-from ...limits import Json
+from ...request.errors import SetupError
+from ...request.types import Json
 from ...settings import Settings
 from ...weights.adapters import AdapterError
 from ...weights.fetch import check_draft

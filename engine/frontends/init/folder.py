@@ -6,7 +6,7 @@ import shutil
 from collections.abc import Iterable
 from pathlib import Path
 
-from ...errors import SetupError
+from ...request.errors import SetupError
 from ...weights.download import is_small_file
 
 # .dockerignore keeps these out of the image.

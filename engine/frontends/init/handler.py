@@ -7,9 +7,9 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from ...errors import SpoutError
-from ...limits import Json
-from ...request import Request
+from ...request.errors import SpoutError
+from ...request.fields import Request
+from ...request.types import Json
 from ...settings import Settings
 from ..cog.setup import edited_defaults
 from ..image_user import leave_root

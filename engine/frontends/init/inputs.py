@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from types import NoneType, UnionType
 from typing import Annotated, Any, Union, get_args, get_origin
 
-from ...limits import Json
-from ...request import ALIASES, Request
+from ...request.fields import ALIASES, Request
+from ...request.types import Json
 from .literals import cog_literal, python_literal
 
 # Cog drops an input that it doesn't know, and many of Replicate's callers send `max_tokens`.

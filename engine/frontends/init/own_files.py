@@ -3,7 +3,7 @@
 from codecs import BOM_UTF8
 from pathlib import Path
 
-from ...errors import SetupError
+from ...request.errors import SetupError
 
 
 def read_text(path: Path) -> str:

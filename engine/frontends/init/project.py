@@ -8,7 +8,7 @@ from typing import Any
 
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
-from ...limits import Json
+from ...request.types import Json
 from .advice import Advice
 from .deployment import Deployment
 from .folder import IGNORED

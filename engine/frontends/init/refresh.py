@@ -6,8 +6,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from ...errors import SetupError
-from ...limits import Json
+from ...request.errors import SetupError
+from ...request.types import Json
 from ...settings import Settings
 from ...weights.adapters import read_config
 from ...weights.preview import Preview, preview_other

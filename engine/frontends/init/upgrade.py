@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from jinja2 import TemplateError
 
-from ...errors import SetupError
+from ...request.errors import SetupError
 from . import requirements
 from .folder import Folder
 from .merge import merge, python_version

@@ -13,7 +13,7 @@ import zipfile
 from importlib.metadata import distributions
 from pathlib import Path
 
-from ...errors import SetupError
+from ...request.errors import SetupError
 
 _PACKAGE = Path(__file__).resolve().parents[2]
 # The wheel has these folders inside the package, and a checkout has them beside it.

@@ -3,11 +3,11 @@
 from collections.abc import Mapping
 from typing import Any
 
-from ...defaults import build_request
-from ...errors import RequestError
-from ...limits import Json
-from ...request import RAW_TEMPLATE, Request
-from ..openai.shapes import CHAT, COMPLETIONS
+from ...request.defaults import build_request
+from ...request.errors import RequestError
+from ...request.fields import RAW_TEMPLATE, Request
+from ...request.types import Json
+from ..apis.openai.shapes import CHAT, COMPLETIONS
 
 CHATML_END = "<|im_end|>"
 _NEED_A_CHAT = ("messages", "system_prompt", "mix_system_prompt", "tools", "images")

@@ -12,8 +12,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from ...errors import SetupError
-from ...limits import Json
+from ...request.errors import SetupError
+from ...request.types import Json
 from ...settings import Settings
 
 # RunPod's form writes these for a variable that is left alone.

@@ -17,14 +17,14 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from ...core import Engine
-from ...errors import EngineError, SetupError, SpoutError
-from ...limits import Json
-from ...outputs import as_text
-from ..anthropic.api import Messages
+from ...request.errors import EngineError, SetupError, SpoutError
+from ...request.outputs import as_text
+from ...request.types import Json
+from ..apis.anthropic.api import Messages
+from ..apis.openai.api import OpenAI
+from ..apis.responses.api import Responses
 from ..lifecycle import LAST_WORDS_SECONDS, STOP_SIGNALS
-from ..openai.api import OpenAI
 from ..request_log import RequestLog
-from ..responses.api import Responses
 from .inputs import simple_request, worker_vllm_call
 from .variables import worker_vllm_settings
 

@@ -5,7 +5,7 @@ import threading
 import pytest
 
 from engine import RequestError, Settings
-from engine.limits import MAX_LORA_BYTES
+from engine.request.limits import MAX_LORA_BYTES
 from engine.weights import adapter_download
 from engine.weights.adapter_store import AdapterStore
 from engine.weights.adapters import CONFIG, WEIGHTS

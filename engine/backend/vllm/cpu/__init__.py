@@ -8,7 +8,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ....limits import Json
+from ....request.types import Json
 from ....weights.adapter_base import EMBEDDING_ARGUMENT
 
 if TYPE_CHECKING:

@@ -20,7 +20,7 @@ from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tenso
 )
 from vllm.model_executor.models.utils import WeightsMapper
 
-from ....limits import Json
+from ....request.types import Json
 from ....weights.formats import act_order_schemes, has_act_order
 
 

@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from ....processes import die_with_parent
+from ....runtime.processes import die_with_parent
 from ..hardware import cuda_is_started
 from ..logs import route_logs
 from . import act_order, runner, targets  # noqa: F401 (Act-order has to be registered before vLLM is configured.)

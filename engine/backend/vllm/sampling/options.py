@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from ....limits import Json
+from ....request.types import Json
 from ...protocol import DecodeParams, TokenMask
 
 KEY, INTERVAL_KEY = "spout", "spout_interval"

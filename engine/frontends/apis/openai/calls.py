@@ -1,0 +1,118 @@
+"""A body of OpenAI's API -> the `Request`s that it stands for."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from pydantic import BaseModel, ValidationError
+
+from ....request.defaults import build_request
+from ....request.errors import RequestError
+from ....request.fields import RAW_TEMPLATE, Integer, Request, field_error
+from ....request.limits import MAX_CHOICES, MAX_LOGPROBS, check_size
+from ....request.types import Json
+from ....settings import ANY_NAME
+from .fields import CALL_FIELDS, NO_TOKEN_LIMIT, sort_fields
+
+# OpenAI's, where they differ from ours.
+_DEFAULTS = {"temperature": 1, "top_p": 1, "top_k": 0}
+_CHAT_DEFAULTS = _DEFAULTS | {"max_new_tokens": NO_TOKEN_LIMIT}
+_COMPLETION_DEFAULTS = _DEFAULTS | {"max_new_tokens": 16, "prompt_template": RAW_TEMPLATE}
+
+
+class StreamOptions(BaseModel):
+    include_usage: bool | None = None
+    continuous_usage_stats: bool | None = None
+
+
+class Options(BaseModel):
+    """The fields of a body that shape the call and its response."""
+
+    model: str = ""
+    n: Integer = 1
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    echo: bool = False
+    top_logprobs: Integer = 0
+    return_tokens_as_token_ids: bool = False
+    return_token_strs: bool = False
+    # These two are what the caller asked for. The `Request` may ask for more, to make the response from.
+    return_token_ids: bool = False
+    prompt_logprobs: Integer | None = None
+
+
+@dataclass(frozen=True)
+class CompletionCall:
+    requests: list[Request]  # One for each prompt.
+    options: Options
+    ignored: list[str]
+    echo_only: bool = False
+    """The caller wants the prompt scored, and no answer."""
+
+    def __post_init__(self) -> None:
+        # The engine checks this too, but a `Reply` makes room for every choice before the engine is asked.
+        if not 0 < self.options.n * len(self.requests) <= MAX_CHOICES:
+            raise RequestError("n", f"times the number of prompts should be from 1 to {MAX_CHOICES}")
+
+
+def read_call(
+    body: Json,
+    chat: bool,
+    served_name: str,
+    is_adapter: Callable[[str], bool] = lambda _: False,
+    defaults: Mapping[str, Any] = {},
+) -> CompletionCall:
+    check_size(body)
+    fields, ignored = sort_fields(body)
+    try:
+        options = Options.model_validate(fields)
+    except ValidationError as error:
+        raise field_error(error) from None
+    if options.model != served_name and is_adapter(options.model):
+        if (fields.get("lora") or options.model) != options.model:
+            raise RequestError("lora", "names another adapter than model does; give only one of them")
+        fields["lora"] = options.model
+    else:
+        check_model(options.model, served_name)
+    fields = {name: value for name, value in fields.items() if name not in CALL_FIELDS}
+    fields["logprobs"] = _logprobs(fields.get("logprobs"), options)
+    if options.stream_options.continuous_usage_stats:
+        fields["return_token_ids"] = True
+    if chat:
+        if not fields.get("messages") and not fields.get("prompt"):
+            raise RequestError("messages", "is empty")
+        return CompletionCall(
+            [build_request(fields, defaults, _CHAT_DEFAULTS)], options, ignored + ["echo"] * options.echo
+        )
+    if options.echo and fields["logprobs"] is not None and options.prompt_logprobs is None:
+        fields["prompt_logprobs"] = fields["logprobs"]
+    if echo_only := options.echo and fields.get("max_tokens") == 0:
+        fields["max_tokens"] = 1
+    prompts = _prompts(fields.pop("prompt", None))
+    return CompletionCall(
+        [build_request(fields | one, defaults, _COMPLETION_DEFAULTS) for one in prompts], options, ignored, echo_only
+    )
+
+
+def check_model(name: Any, served_name: str) -> None:
+    if name and served_name not in (name, ANY_NAME):
+        raise RequestError("model", f"should be {served_name}, or an adapter that /v1/models lists")
+
+
+def _logprobs(given: Any, options: Options) -> Any:
+    """A chat has a switch and `top_logprobs`, and a completion has one number. Either form is taken on both routes."""
+    if not 0 <= options.top_logprobs <= MAX_LOGPROBS:
+        raise RequestError("top_logprobs", f"should be from 0 to {MAX_LOGPROBS}")
+    if given is True or (given is None and options.top_logprobs):
+        return options.top_logprobs
+    return None if given is False else given
+
+
+def _prompts(prompt: Any) -> list[Json]:
+    """A prompt is text or token ids, and a call has one prompt or a list of them."""
+    several = isinstance(prompt, list) and prompt and not isinstance(prompt[0], int)
+    if several and len(prompt) > MAX_CHOICES:
+        raise RequestError("prompt", f"has {len(prompt):,} prompts; the limit is {MAX_CHOICES}")
+    return [
+        {"prompt_token_ids" if isinstance(one, list) else "prompt": one} for one in (prompt if several else [prompt])
+    ]

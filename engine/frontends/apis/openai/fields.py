@@ -1,0 +1,134 @@
+"""What clients put in a body, sorted into what is served, ignored or refused."""
+
+import logging
+from typing import Any
+from urllib.parse import quote
+
+from ....request.errors import RequestError
+from ....request.fields import ALIASES, Request
+from ....request.limits import parse_json
+from ....request.types import Json
+from .dialects import in_our_forms
+
+log = logging.getLogger("spout")
+
+NO_TOKEN_LIMIT = 2**31  # The context is then the only limit.
+# These shape the call or its response, and are no part of a `Request`.
+CALL_FIELDS = {
+    "model",
+    "n",
+    "stream",
+    "stream_options",
+    "echo",
+    "top_logprobs",
+    "return_tokens_as_token_ids",
+    "return_token_strs",
+}
+# What other servers call our fields. Where a body has both names, ours wins.
+_OTHER_NAMES = {
+    **dict.fromkeys(("n_predict", "num_predict", "max_output_tokens"), "max_new_tokens"),
+    **dict.fromkeys(("repeat_penalty", "rep_pen"), "repetition_penalty"),
+    **dict.fromkeys(("min_new_tokens", "min_length"), "min_tokens"),
+    **dict.fromkeys(("random_seed", "sampler_seed"), "seed"),
+    **dict.fromkeys(("guided_regex", "regex_pattern"), "regex"),
+    **dict.fromkeys(("thinking_token_budget", "thinking_budget", "thinking_budget_tokens"), "max_thinking_tokens"),
+    "guided_choice": "choices",
+    "bad_words": "banned_strings",
+    "response_prefix": "answer_prefix",
+    "ban_eos_token": "ignore_eos",
+    "stopping_strings": "stop",
+    "add_bos_token": "add_special_tokens",
+    "template_vars": "chat_template_kwargs",
+}
+_SCHEMA_NAMES = ("guided_json", "json_schema")
+# Bookkeeping and hints, which can't change what a right answer is.
+_HINTS = {
+    *("user", "metadata", "store", "safety_identifier", "service_tier", "request_id", "priority", "extra_headers"),
+    *("prompt_cache_key", "prompt_cache_retention", "cache_prompt", "keep_alive", "timeout", "prediction"),
+    "verbosity",
+    *("api_type", "api_server", "legacy_api", "truncation_length", "num_ctx", "n_probs", "speculative_ngram"),
+}
+# Values that turn off a sampler that we lack. For all others, that is 0 or false.
+_NEUTRAL = {
+    **dict.fromkeys(("typical_p", "typical", "tfs", "tfs_z", "best_of", "num_beams", "length_penalty"), 1),
+    **dict.fromkeys(("encoder_repetition_penalty", "guidance_scale", "cfg_scale", "temperature_last"), 1),
+    **dict.fromkeys(("smoothing_curve", "rep_pen_slope", "dynatemp_exponent"), 1),
+    "spaces_between_special_tokens": True,
+    "do_sample": True,
+    "modalities": ["text"],
+}
+# Without these, the caller would get another kind of answer than the one that was asked for.
+_REFUSED = {
+    **dict.fromkeys(
+        ("audio", "modalities", "prompt_embeds"), "is not supported: Spout takes text and images, and writes only text"
+    ),
+    **dict.fromkeys(
+        ("previous_response_id", "conversation"), "is not supported: nothing is stored, so send all the messages"
+    ),
+    **dict.fromkeys(("functions", "function_call"), "is not supported: use tools and tool_choice"),
+    **dict.fromkeys(
+        ("structured_outputs", "guided_grammar", "grammar", "grammar_string"),
+        "is not supported: constrain the answer with response_format, regex or choices",
+    ),
+    **dict.fromkeys(
+        ("chat_template", "documents", "suffix", "web_search_options", "use_beam_search"), "is not supported"
+    ),
+}
+_MOST_NAMED = 32
+_logged: set[str] = set()
+
+
+def sort_fields(body: Json) -> tuple[Json, list[str]]:
+    """The fields to serve, under our names, and the names of those that are ignored though they ask for something."""
+    served, translated, ignored = {}, {}, []
+    for name, value in in_our_forms(body).items():
+        if name in Request.model_fields or name in ALIASES or name in CALL_FIELDS:
+            if value is not None:
+                served[name] = value
+        elif name in _OTHER_NAMES:
+            translated[_OTHER_NAMES[name]] = value
+        elif name == "do_sample" and value is False:
+            translated["temperature"] = 0
+        elif schema := _schema_in(name, value):
+            translated["response_format"] = {"type": "json_schema", "json_schema": {"schema": schema}}
+        elif name in _HINTS or (name in _NEUTRAL and value == _NEUTRAL[name]) or _is_empty(name, value):
+            continue
+        elif name in _REFUSED:
+            raise RequestError(name, _REFUSED[name])
+        else:
+            ignored.append(name)
+    given = {ALIASES.get(name, name) for name in served}
+    served |= {name: value for name, value in translated.items() if name not in given and value is not None}
+    # To llama.cpp and its clients, -1 means no limit.
+    limits = [name for name in served if ALIASES.get(name, name) == "max_new_tokens"]
+    served |= {name: NO_TOKEN_LIMIT for name in limits if served[name] == -1}
+    if served.get("max_thinking_tokens") == -1:
+        del served["max_thinking_tokens"]
+    _log_once(ignored)
+    return served, ignored
+
+
+def _is_empty(name: str, value: Any) -> bool:
+    """An empty `web_search_options` turns the search on."""
+    return value is None or (not value and name != "web_search_options")
+
+
+def _schema_in(name: str, value: Any) -> Any:
+    if name not in _SCHEMA_NAMES or not value:
+        return None
+    return parse_json(value, name) if isinstance(value, str) else value
+
+
+def _printable(names: list[str]) -> list[str]:
+    """A name is the caller's text, so it must not be able to end a header or a line of the log."""
+    return [quote(name[:64], safe="", errors="replace") for name in names[:_MOST_NAMED]]
+
+
+def ignored_header(names: list[str]) -> dict[str, str]:
+    return {"X-Spout-Ignored": ", ".join(_printable(names))[:2048]} if names else {}
+
+
+def _log_once(names: list[str]) -> None:
+    if len(_logged) < 1024 and (new := [name for name in _printable(names) if name not in _logged]):
+        _logged.update(new)
+        log.warning("Ignoring fields that Spout doesn't have: %s.", ", ".join(new))

@@ -1,0 +1,138 @@
+"""Our chunks in the shapes of OpenAI's API."""
+
+import json
+import secrets
+import time
+from collections.abc import AsyncGenerator, Sequence
+from dataclasses import dataclass, field
+
+from ....request.errors import ContextLengthError, RequestError, SpoutError
+from ....request.outputs import Chunk, ThinkTags
+from ....request.types import Json
+from .calls import CompletionCall, Options
+from .logprobs import LogprobShapes
+
+CHAT, COMPLETIONS, MODELS = "/v1/chat/completions", "/v1/completions", "/v1/models"
+DONE = "data: [DONE]\n\n"
+Events = AsyncGenerator[str, None]
+_ERROR_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
+
+
+@dataclass
+class _Choice:
+    """What the chunks of one choice have added up to."""
+
+    opened: bool = False
+    offset: int = 0
+    prompt_tokens: int = 0
+    completion_tokens: int = 0
+    reasoning_tokens: int = 0
+    tags: ThinkTags = field(default_factory=ThinkTags)
+
+
+class Reply:
+    """Formats the answers to one call, as a chat completion or a text completion."""
+
+    def __init__(self, model: str, chat: bool, call: CompletionCall | None = None, echoes: Sequence[str] = ()) -> None:
+        """`echoes` has each prompt's text, where it is to come before the answer."""
+        self._chat = chat
+        self._call = call
+        self._options = call.options if call else Options(return_token_ids=True, prompt_logprobs=0)
+        self._echoes = echoes
+        self._shapes = LogprobShapes(self._options.return_tokens_as_token_ids)
+        self._choices = [_Choice() for _ in range(len(call.requests) * call.options.n if call else 1)]
+        name = f"{'chatcmpl' if chat else 'cmpl'}-{secrets.token_hex(12)}"
+        self._head = {"id": name, "created": int(time.time()), "model": model}
+
+    def whole(self, *answers: Chunk) -> Json:
+        choices = [self._choice(answer, index, "message") for index, answer in enumerate(answers)]
+        unused = {"service_tier": None, "system_fingerprint": None}
+        return self._body("chat.completion", choices, answers[0]) | {"usage": self._usage(self._choices)} | unused
+
+    def piece(self, chunk: Chunk, index: int = 0) -> Json:
+        body = self._body("chat.completion.chunk", [self._choice(chunk, index, "delta")], chunk)
+        wanted = self._options.stream_options
+        # Some clients add up the usage of all chunks, so unless they ask for more it comes only once.
+        if wanted.continuous_usage_stats or (chunk.summary and len(self._choices) == 1 and not wanted.include_usage):
+            body["usage"] = self._usage([self._choices[index]])
+        return body
+
+    def closing(self) -> str:
+        """The events that end a stream."""
+        usage = self._body("chat.completion.chunk", [], Chunk("")) | {"usage": self._usage(self._choices)}
+        return (event(usage) if self._options.stream_options.include_usage else "") + DONE
+
+    def _body(self, kind: str, choices: list[Json], chunk: Chunk) -> Json:
+        body = self._head | {"object": kind if self._chat else "text_completion", "choices": choices}
+        return body | self._about_prompt(chunk) if self._chat else body
+
+    def _about_prompt(self, chunk: Chunk) -> Json:
+        about: Json = {}
+        if chunk.prompt_token_ids and self._options.return_token_ids:
+            about["prompt_token_ids"] = chunk.prompt_token_ids
+        if chunk.prompt_logprobs and self._options.prompt_logprobs is not None:
+            about["prompt_logprobs"] = self._shapes.for_prompt(chunk.prompt_logprobs)
+        return about
+
+    def _choice(self, chunk: Chunk, index: int, key: str) -> Json:
+        state, summary = self._choices[index], chunk.summary
+        state.prompt_tokens = summary.prompt_tokens if summary else state.prompt_tokens + len(chunk.prompt_token_ids)
+        state.completion_tokens = (
+            summary.completion_tokens if summary else state.completion_tokens + len(chunk.token_ids)
+        )
+        reason: str | None = summary.finish_reason if summary else None
+        if reason == "tool_calls" and self._call and self._call.requests[0].named_tool:
+            reason = "stop"  # As in OpenAI's API.
+        choice: Json = {"index": index, "finish_reason": reason, "stop_reason": chunk.stop_reason, "logprobs": None}
+        if summary:
+            state.reasoning_tokens = summary.reasoning_tokens
+            choice |= {"warning": summary.warning} if summary.warning else {}
+        if chunk.token_ids and self._options.return_token_ids:
+            choice["token_ids"] = chunk.token_ids
+        choice |= self._message(chunk, state, key) if self._chat else self._text(chunk, state, index)
+        state.opened = True
+        return choice
+
+    def _message(self, chunk: Chunk, state: _Choice, key: str) -> Json:
+        message: Json = {"content": chunk.text} if state.opened else {"role": "assistant", "content": chunk.text}
+        if chunk.reasoning:  # Clients are divided over its name.
+            message["reasoning"] = message["reasoning_content"] = chunk.reasoning
+        if chunk.tool_calls:
+            message["tool_calls"] = [{"index": i} | call.model_dump() for i, call in enumerate(chunk.tool_calls)]
+        return {key: message, "logprobs": self._shapes.for_chat(chunk.logprobs)} if chunk.logprobs else {key: message}
+
+    def _text(self, chunk: Chunk, state: _Choice, index: int) -> Json:
+        text, positions = state.tags.before(chunk) + chunk.text, chunk.logprobs
+        part = self._about_prompt(chunk)
+        if self._call and self._call.echo_only:
+            text, positions, state.completion_tokens = "", (), 0
+            part["finish_reason"] = chunk.summary and "length"
+        if self._echoes and not state.opened:
+            text = self._echoes[index // self._options.n] + text
+            positions = chunk.prompt_logprobs + positions if chunk.logprobs else ()
+        if positions:
+            part["logprobs"], state.offset = self._shapes.for_completion(positions, state.offset)
+        return part | {"text": text}
+
+    def _usage(self, choices: list[_Choice]) -> Json:
+        prompt = sum(choice.prompt_tokens for choice in choices[:: self._options.n])  # A prompt counts once.
+        completion = sum(choice.completion_tokens for choice in choices)
+        usage: Json = {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}
+        if reasoning := sum(choice.reasoning_tokens for choice in choices):
+            usage["completion_tokens_details"] = {"reasoning_tokens": reasoning}
+        return usage
+
+
+def event(data: Json) -> str:
+    return f"data: {json.dumps(data)}\n\n"
+
+
+def error_body(error: SpoutError, status: int = 500) -> Json:
+    """The form of every HTTP error. OpenAI's clients read it as it is."""
+    field = error.field if isinstance(error, RequestError) else None
+    kind = _ERROR_TYPES.get(status, "invalid_request_error" if field or status < 500 else "server_error")
+    body = {"message": str(error), "type": kind, "param": field}
+    if isinstance(error, ContextLengthError):  # Clients know an overflow by this code, or by these words.
+        message = f"{error}. The prompt is too long: this model's maximum context length is {error.context} tokens."
+        body |= {"message": message, "code": "context_length_exceeded"}
+    return {"error": body}

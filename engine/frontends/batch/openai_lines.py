@@ -1,0 +1,92 @@
+"""A line of OpenAI's Batch API, and its result in the same API's form."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+from typing import Any
+
+from ...request.errors import RequestError, SpoutError
+from ...request.fields import Request
+from ...request.limits import check_size
+from ...request.outputs import Chunk
+from ...request.types import Json
+from ...settings import ANY_NAME, Settings
+from ..apis.openai.calls import CompletionCall, read_call
+from ..apis.openai.shapes import CHAT, COMPLETIONS, Reply, error_body
+from .rows import CONTENT_FIELDS
+
+OPENAI_INPUT_KEYS = frozenset(["custom_id", "method", "url", "body"])
+OPENAI_RESULT_KEYS = frozenset(["id", "response", "error"])
+
+
+def is_openai_line(values: Json) -> bool:
+    """A line with a prompt of its own is ours, even if it has columns named `url` and `body`."""
+    if not CONTENT_FIELDS.isdisjoint(values):
+        return False
+    if "custom_id" in values:
+        return "url" in values or "body" in values
+    return "url" in values and isinstance(values.get("body"), dict)
+
+
+@dataclass
+class OpenAIForm:
+    line: int
+    custom_id: Any
+    carried: Json = field(default_factory=dict)
+    _chat: bool = field(init=False)
+    _call: CompletionCall = field(init=False)
+
+    def __post_init__(self) -> None:
+        check_size({"custom_id": self.custom_id})
+
+    def read(self, values: Json, settings: Settings, defaults: Json, notify: Callable[[str], None]) -> list[Request]:
+        """A request for each choice, in the order of the response."""
+        url, body = values.get("url"), values.get("body")
+        if str(values.get("method") or "POST").upper() != "POST":
+            raise RequestError("method", "should be POST")
+        route = "/v1/" + str(url).lstrip("/").removeprefix("v1/")  # Azure's lines leave out the version.
+        if route not in (CHAT, COMPLETIONS):
+            raise RequestError("url", f"should be {CHAT} or {COMPLETIONS}")
+        if not isinstance(body, dict):
+            raise RequestError("body", "should be a JSON object")
+        self._chat = route == CHAT
+        model = str(body.get("model") or "")
+        is_served = model in ("", settings.model, settings.served_name)
+        is_adapter = not is_served and _is_adapter(model, settings)
+        # The command chose the model, so a file that was written for another one is still answered.
+        call = self._call = read_call(body, self._chat, ANY_NAME, lambda _: is_adapter, defaults)
+        if not (is_served or is_adapter or settings.served_name == ANY_NAME):
+            notify(f"Lines that ask for the model {model[:64]!r} are answered by the one that this command runs.")
+        if call.options.echo and not self._chat and any(request.prompt_token_ids for request in call.requests):
+            raise RequestError("echo", "needs a prompt of text in a batch, not token ids")
+        return [_choice(request, index) for request in call.requests for index in range(call.options.n)]
+
+    def answered(self, answers: list[Chunk], model: str) -> Json:
+        call = self._call
+        echoes = [request.prompt for request in call.requests] if call.options.echo and not self._chat else []
+        reply = Reply(call.requests[0].lora or model, self._chat, call, echoes)
+        return self._record(200, reply.whole(*answers), None)
+
+    def failed(self, error: SpoutError) -> Json:
+        """Readers look for the cause in either place, so it is in both."""
+        status = 400 if isinstance(error, RequestError) else 500
+        body = error_body(error, status)
+        cause = body["error"]
+        return self._record(status, body, {"code": cause.get("code") or cause["type"], "message": cause["message"]})
+
+    def _record(self, status: int, body: Json, error: Json | None) -> Json:
+        response = {"status_code": status, "request_id": f"req_{self.line}", "body": body}
+        head = {"id": f"batch_req_{self.line}", "custom_id": self.custom_id}
+        return head | self.carried | {"response": response, "error": error}
+
+
+def _is_adapter(name: str, settings: Settings) -> bool:
+    is_listed = "/" in name and any(fnmatchcase(name.lower(), pattern.lower()) for pattern in settings.lora_sources)
+    return is_listed or name in settings.loras
+
+
+def _choice(request: Request, index: int) -> Request:
+    """As on a server, each choice takes the next seed."""
+    if not index or request.seed is None or request.seed < 0:
+        return request
+    return request.updated(seed=request.seed + index)

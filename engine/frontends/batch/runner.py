@@ -1,0 +1,172 @@
+"""Keeps an engine busy with a batch's lines, and hands over each one that has finished."""
+
+import signal
+import threading
+from collections.abc import Callable, Generator, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
+from queue import SimpleQueue
+from typing import Protocol, TypeVar
+
+from ...request.errors import EngineError, SpoutError
+from ...request.fields import Request
+from ...request.outputs import Chunk
+from ...runtime.stream import Stream, join
+from ...settings import Settings
+from ..lifecycle import STOP_SIGNALS
+from .lines import Line
+
+T = TypeVar("T")
+
+
+class Streamer(Protocol):
+    """All that a batch uses of an engine."""
+
+    @property
+    def settings(self) -> Settings: ...
+
+    def stream(self, request: Request) -> Stream: ...
+
+
+class Stopped(BaseException):
+    """SIGTERM or Ctrl-C has come."""
+
+    def __init__(self, number: int) -> None:
+        self.number = number
+
+
+class StopSignals:
+    """Raises `Stopped` only inside `wait`, so that a signal can't tear a record or drop an answer."""
+
+    def __init__(self) -> None:
+        self._received = 0
+        self._waiting = False
+
+    @contextmanager
+    def caught(self) -> Iterator[None]:
+        with ExitStack() as restore:
+            if threading.current_thread() is threading.main_thread():
+                for number in STOP_SIGNALS:
+                    if signal.getsignal(number) not in (signal.SIG_IGN, None):
+                        restore.callback(signal.signal, number, signal.signal(number, self._handle))
+            yield
+
+    def wait(self, get: Callable[[], T]) -> T:
+        self._waiting = True
+        try:
+            if self._received:
+                raise Stopped(self._received)
+            return get()
+        finally:
+            self._waiting = False
+
+    def _handle(self, number: int, _: object) -> None:
+        self._received = number
+        signal.signal(number, signal.SIG_DFL)  # A second one ends a process whose stdout nobody reads.
+        if self._waiting:
+            self._waiting = False
+            raise Stopped(number)
+
+
+def answer_lines(
+    engine: Streamer, lines: Iterator[Line], in_order: bool, signals: StopSignals | None = None
+) -> Generator[Line, None, None]:
+    """Yields each line with its record. After a signal or the engine's death, the finished ones still come first."""
+    signals = signals or StopSignals()
+    window = _Window(engine, in_order)
+    # In order, finished lines wait in the window behind a long one, so it is wider.
+    size = (8 if in_order else 2) * engine.settings.max_concurrency
+    try:
+        while line := signals.wait(lambda: next(lines, None)):
+            window.start(line)
+            for _ in range(window.news.qsize()):
+                yield from window.update(window.news.get())
+            while len(window.lines) >= size:
+                yield from window.update(signals.wait(window.news.get))
+        while window.lines:
+            yield from window.update(signals.wait(window.news.get))
+    except (Stopped, EngineError):
+        yield from window.salvage()
+        raise
+    finally:
+        window.cancel()
+
+
+class _Window:
+    """The lines that have been started and not yet handed over, in input order."""
+
+    def __init__(self, engine: Streamer, in_order: bool) -> None:
+        self._engine = engine
+        self._in_order = in_order
+        # A remote engine knows the name of its server's model.
+        self._model: str = getattr(engine, "model_name", None) or engine.settings.public_name
+        self.lines: dict[Line, dict[Stream, list[Chunk]]] = {}
+        self.news: SimpleQueue[Line] = SimpleQueue()
+
+    def start(self, line: Line) -> None:
+        streams = self.lines[line] = {}
+        with self._recording_errors(line):
+            for request in line.requests:
+                stream = self._engine.stream(request)
+                streams[stream] = []
+                stream.watch(partial(self.news.put, line))
+        if line.record:
+            self.news.put(line)
+
+    def update(self, line: Line) -> Iterator[Line]:
+        """Read a line's streams, and hand over what can now go."""
+        if line not in self.lines:
+            return
+        self._poll(line)
+        if self._in_order:
+            while self.lines and (first := next(iter(self.lines))).record:
+                del self.lines[first]
+                yield first
+        elif line.record:
+            del self.lines[line]
+            yield line
+
+    def salvage(self) -> Iterator[Line]:
+        """The finished lines. In order, an unfinished one before them gets an error, so that no record shifts."""
+        for line in self.lines:
+            with suppress(EngineError):
+                self._poll(line)
+        self.cancel()
+        lines = list(self.lines)
+        while lines and not lines[-1].record:
+            lines.pop()
+        for line in lines:
+            if self._in_order and not line.record:
+                line.record = line.form.failed(SpoutError("The batch was stopped before this line had finished."))
+            if line.record:
+                yield line
+
+    def cancel(self) -> None:
+        for streams in self.lines.values():
+            for stream in streams:
+                stream.cancel()
+
+    def _poll(self, line: Line) -> None:
+        if line.record:
+            return
+        with self._recording_errors(line):
+            answers = []
+            for stream, chunks in self.lines[line].items():
+                if not (chunks and chunks[-1].summary) and (chunk := stream.poll()):
+                    chunks.append(chunk)
+                if chunks and chunks[-1].summary:
+                    answers.append(chunks)
+            if len(answers) == len(line.requests):
+                line.record = line.form.answered(list(map(join, answers)), self._model)
+
+    @contextmanager
+    def _recording_errors(self, line: Line) -> Iterator[None]:
+        """A dead engine is no fault of the line, and ends the batch."""
+        try:
+            yield
+        except EngineError:
+            raise
+        except SpoutError as error:
+            line.record = line.form.failed(error)
+            for stream in self.lines[line]:
+                stream.cancel()

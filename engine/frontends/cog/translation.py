@@ -1,0 +1,80 @@
+"""A prediction's inputs -> a `Request`, and its chunks -> output and metrics.
+
+Cog's server and `spout serve` share this, so it must not import the `cog` package.
+"""
+
+import json
+from collections.abc import Callable, Mapping
+from dataclasses import asdict
+from typing import Any
+
+from ...request.defaults import build_request
+from ...request.errors import SpoutError
+from ...request.fields import Request
+from ...request.outputs import Chunk, ThinkTags
+from ...request.types import Json
+from ...runtime.stream import join
+from ...settings import Settings
+from ..apis.openai.shapes import Reply
+from .key_order import restore_key_order
+
+# Coglet passes only a few thousand chunks a second, and sends a webhook for each.
+INTERVAL = 0.05
+_BUILT_IN = {name: field.default for name, field in Request.model_fields.items() if not isinstance(field.default, list)}
+_REPLICATE_METRICS = {
+    "input_token_count": "prompt_tokens",
+    "token_input_count": "prompt_tokens",
+    "output_token_count": "completion_tokens",
+    "token_output_count": "completion_tokens",
+}
+
+
+def input_default(name: str, defaults: Mapping[str, Any]) -> Any:
+    """The deployment's default, or else the built-in one. Cog takes no list as a built-in default."""
+    return defaults.get(name, _BUILT_IN.get(name))
+
+
+class Translation:
+    """One prediction. Bad inputs raise `RequestError`."""
+
+    def __init__(self, inputs: Json, settings: Settings, record_metric: Callable[[str, object], object]) -> None:
+        # Replicate's form sends every default. Those must give way to an alias, or to a field that they can't go with.
+        fields = {name: value for name, value in inputs.items() if value != input_default(name, settings.defaults)}
+        self._openai_stream = fields.pop("stream", None)
+        restore_key_order(fields)
+        self.request = build_request(fields, settings.defaults)
+        as_openai = self.request.messages and self._openai_stream is not None
+        self._reply = Reply(self.request.lora or settings.public_name, chat=True) if as_openai else None
+        self._record_metric = record_metric
+        self._details: Json = {}
+        self._chunks: list[Chunk] = []
+        self._tags = ThinkTags()
+        self._has_text = False
+
+    def output(self, chunk: Chunk) -> list[str]:
+        """The items that the next chunk adds to the output. The last chunk also records the metrics."""
+        self._measure(chunk)
+        if not self._reply:
+            return self._as_text(chunk)
+        if self._openai_stream:
+            return [json.dumps(self._reply.piece(chunk))]
+        self._chunks.append(chunk)
+        return [json.dumps(self._reply.whole(join(self._chunks)))] if chunk.summary else []
+
+    def _measure(self, chunk: Chunk) -> None:
+        """The output is only text, so ids and log-probabilities go in the metrics, with the summary."""
+        for name, items in chunk.token_details().items():
+            self._details.setdefault(name, []).extend(items)
+        if chunk.summary:
+            metrics = asdict(chunk.summary) | self._details
+            for name, value in (metrics | {ours: metrics[of] for ours, of in _REPLICATE_METRICS.items()}).items():
+                self._record_metric(name, value)
+
+    def _as_text(self, chunk: Chunk) -> list[str]:
+        if not (text := self._tags.before(chunk) + str(chunk)):
+            if not self._has_text and chunk.summary and chunk.summary.warning:
+                raise SpoutError(chunk.summary.warning)
+            return []
+        self._has_text = True
+        # Replicate's clients would take an item that begins like this for a file.
+        return [text[0], text[1:]] if text.startswith(("https:", "data:")) else [text]

@@ -1,0 +1,92 @@
+"""The playground's routes: its files, which need no key, and what the page asks about the model, which does."""
+
+from pathlib import Path
+
+import fastapi
+from fastapi.responses import RedirectResponse, Response
+from starlette.types import Scope
+
+from ....core import Engine
+from ....request.fields import Request
+from ....request.types import Json
+from ..exchange import MakeExchange, json_response
+
+PAGE = "/playground"
+_STATIC = Path(__file__).with_name("static")
+# The host's own table of types can be wrong, and browsers refuse a module that has the wrong one.
+_MEDIA_TYPES = {".js": "text/javascript", ".mjs": "text/javascript", ".css": "text/css", ".svg": "image/svg+xml"}
+_POLICY = (
+    "default-src 'none'",
+    "script-src 'self'",
+    "style-src 'self'",
+    "img-src 'self' data:",
+    "connect-src 'self'",
+    "base-uri 'none'",
+    "form-action 'none'",
+    "frame-ancestors 'none'",
+    "require-trusted-types-for 'script'",
+    "trusted-types dompurify",
+)
+_HEADERS = {
+    "Content-Security-Policy": "; ".join(_POLICY),
+    "X-Content-Type-Options": "nosniff",
+    "Referrer-Policy": "same-origin",
+    "Cache-Control": "no-cache",
+}
+
+
+def add_routes(app: fastapi.FastAPI, engine: Engine, exchange: MakeExchange) -> None:
+    files = {
+        f"{PAGE}/static/{path.relative_to(_STATIC).as_posix()}": (path.read_bytes(), _MEDIA_TYPES[path.suffix])
+        for path in _STATIC.rglob("*")
+        if path.suffix in _MEDIA_TYPES
+    }
+    files[PAGE] = ((_STATIC / "index.html").read_bytes(), "text/html")
+
+    def is_for_the_page(scope: Scope) -> bool:
+        return scope["method"] in ("GET", "HEAD") and (scope["path"] in files or scope["path"] == f"{PAGE}/")
+
+    app.state.keyless.append(is_for_the_page)
+
+    @app.api_route(PAGE, methods=["GET", "HEAD"], include_in_schema=False)
+    @app.api_route(PAGE + "/static/{name:path}", methods=["GET", "HEAD"], include_in_schema=False)
+    async def file(request: fastapi.Request) -> Response:
+        if request.scope["path"] not in files:
+            raise fastapi.HTTPException(404)
+        content, media_type = files[request.scope["path"]]
+        return Response(content, headers=_HEADERS, media_type=media_type)
+
+    @app.api_route(PAGE + "/", methods=["GET", "HEAD"], include_in_schema=False)
+    async def without_slash() -> Response:
+        """The page's addresses are relative, so that it also works under a proxy's prefix."""
+        return RedirectResponse(f"..{PAGE}")
+
+    @app.get(PAGE + "/model", include_in_schema=False)
+    async def model() -> Response:
+        about = {
+            "name": engine.settings.public_name,
+            "context": engine.context,
+            "takes_images": engine.model.backend.takes_images,
+            "thinks": engine.model.prompter.thinking.format is not None,
+            "adapters": list(engine.model.adapters.own),
+            "takes_other_adapters": bool(engine.settings.lora_sources),
+            "needs_key": bool(engine.settings.api_key),
+            "fields": _fields(app, engine.settings.defaults),
+        }
+        return json_response(about, headers={"Cache-Control": "no-store"})
+
+    @app.get(PAGE + "/tokens/{token}", include_in_schema=False)
+    async def token_bytes(token: int) -> Response:
+        """Healing takes back bytes, and /detokenize would lose a leading space or a part of a character."""
+        if not 0 <= token < engine.model.vocabulary_size:
+            raise fastapi.HTTPException(404)
+        return json_response({"bytes": list(engine.model.vocabulary.pieces[token])})
+
+
+def _fields(app: fastapi.FastAPI, defaults: Json) -> Json:
+    """The JSON Schema of each of `Request`'s fields, with the default that /generate/ gives it on this deployment."""
+    body = app.openapi()["paths"]["/generate/"]["post"]["requestBody"]["content"]["application/json"]["schema"]
+    return {
+        name: schema | {"default": defaults.get(name, body["properties"][name].get("default"))}
+        for name, schema in Request.model_json_schema()["properties"].items()
+    }

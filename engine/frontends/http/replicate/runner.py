@@ -1,0 +1,115 @@
+"""Runs predictions in the background, and keeps those that have ended."""
+
+import asyncio
+import json
+import logging
+from concurrent.futures import CancelledError
+from functools import partial
+from typing import NamedTuple
+
+from ....core import Engine
+from ....request.errors import EngineError, RequestError, SpoutError
+from ....request.types import Json
+from ...cog.translation import INTERVAL, Translation
+from ...request_log import RequestLog
+from .errors import Full
+from .prediction import Prediction, Status
+from .store import Store, bounds, weigh
+
+log = logging.getLogger("spout")
+
+# For the inputs of all the predictions that haven't ended.
+MAX_RUNNING_BYTES = 2**30
+_ROUTE = "/replicate/v1/predictions"
+
+
+class _Run(NamedTuple):
+    prediction: Prediction
+    task: asyncio.Task[None]
+    size: int
+
+
+class Runner:
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._running: dict[str, _Run] = {}
+        self._ended = Store(_stop_webhooks)
+
+    def find(self, id: str) -> Prediction | None:
+        return self._running[id].prediction if id in self._running else self._ended.items.get(id)
+
+    def get(self, id: str) -> Prediction:
+        if not (prediction := self.find(id)):
+            raise RequestError("id", f"names no prediction. Of those that have ended, {bounds()}")
+        return prediction
+
+    def newest_first(self) -> list[Prediction]:
+        predictions = [*self._ended.items.values(), *(run.prediction for run in self._running.values())]
+        return sorted(predictions, key=lambda prediction: -prediction.number)
+
+    def start(self, prediction: Prediction, inputs: Json, size: int) -> None:
+        """`size` is the bytes of `inputs`, with their files."""
+        settings = self._engine.settings
+        if self._engine.problem:
+            raise EngineError(self._engine.problem)
+        held = sum(run.size for run in self._running.values())
+        if len(self._running) >= settings.max_concurrency + settings.max_queue or held + size > MAX_RUNNING_BYTES:
+            raise Full("The queue is full. Try again shortly.")
+        entry = RequestLog(settings.log, _ROUTE, prediction.id)
+        metrics: Json = {}
+        with entry.collecting():
+            task = asyncio.create_task(self._generate(prediction, inputs, size, metrics))
+        # A callback runs even for a task that is cancelled before its first step.
+        task.add_done_callback(partial(self._finish, prediction, entry, metrics))
+        self._running[prediction.id] = _Run(prediction, task, size)
+
+    def cancel(self, prediction: Prediction) -> None:
+        if run := self._running.get(prediction.id):
+            run.task.cancel()
+
+    async def _generate(self, prediction: Prediction, inputs: Json, size: int, metrics: Json) -> None:
+        engine = self._engine
+        translation = await engine.run_in_thread(
+            partial(Translation, inputs, engine.settings, metrics.__setitem__), size
+        )
+        with engine.stream(translation.request, interval=INTERVAL) as stream:
+            await stream.accepted()
+            prediction.start()
+            # Log-probabilities can take too long to format on the event loop.
+            detailed = translation.request.wants_token_details
+            async for chunk in stream:
+                items = await asyncio.to_thread(translation.output, chunk) if detailed else translation.output(chunk)
+                prediction.size += weigh(json.dumps(items) + ",")
+                prediction.write(items)
+        if detailed:
+            prediction.size += await asyncio.to_thread(_weigh_metrics, metrics)
+
+    def _finish(self, prediction: Prediction, entry: RequestLog, metrics: Json, task: asyncio.Task[None]) -> None:
+        status, error = _outcome(task)
+        del self._running[prediction.id]
+        self._ended.add(prediction.id, prediction, prediction.size)
+        # After a cancel, a thread may still be adding to the metrics.
+        prediction.finish(status, error, {} if status == "canceled" else metrics)
+        entry.write(status)
+
+
+def _weigh_metrics(metrics: Json) -> int:
+    """Item by item, as one long call into the JSON encoder would keep the GIL."""
+    return sum(weigh(json.dumps(item) + ",") for items in metrics.values() if isinstance(items, list) for item in items)
+
+
+def _outcome(task: asyncio.Task[None]) -> tuple[Status, str | None]:
+    if task.cancelled() or isinstance(error := task.exception(), CancelledError):
+        return "canceled", None
+    if error is None:
+        return "succeeded", None
+    if isinstance(error, SpoutError):
+        return "failed", str(error)
+    log.error("A prediction failed unexpectedly.", exc_info=error)
+    return "failed", f"The prediction failed with an internal {type(error).__name__}."
+
+
+def _stop_webhooks(prediction: Prediction) -> None:
+    """The store's bounds then hold for deliveries too, however slow their receivers are."""
+    for task in prediction.deliveries:
+        task.cancel()

@@ -1,0 +1,1 @@
+"""A client of `spout serve` that stands in for an `Engine`."""

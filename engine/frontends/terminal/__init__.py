@@ -1,0 +1,1 @@
+"""Reading from a terminal or a pipe, and printing answers to it."""

@@ -1,0 +1,139 @@
+"""What comes out of the engine: chunks of an answer, and its summary."""
+
+import json
+from collections.abc import Iterable, Iterator
+from dataclasses import asdict, dataclass
+from typing import Literal
+
+from .errors import SpoutError
+from .messages import ToolCall
+from .types import Json
+
+# The fields of a `Chunk` that have an item for each token. Joining chunks joins these too.
+TOKEN_FIELDS = ("token_ids", "logprobs", "prompt_token_ids", "prompt_logprobs")
+
+
+@dataclass(frozen=True, slots=True)
+class Summary:
+    """How a generation ended. Times are in seconds."""
+
+    finish_reason: Literal["stop", "length", "tool_calls"]
+    prompt_tokens: int
+    completion_tokens: int
+    seed: int
+    time_to_first_token: float
+    tokens_per_second: float
+    dropped_messages: int = 0
+    reasoning_tokens: int = 0
+    stopped_while_thinking: bool = False
+
+    @property
+    def warning(self) -> str | None:
+        """Why there is no answer, if the reply ended before it began."""
+        if not self.stopped_while_thinking:
+            return None
+        if self.finish_reason != "length":
+            return "The reply ended while the model was still thinking, so there is no answer."
+        return (
+            f"The model was still thinking at the limit of {self.completion_tokens} tokens, so there is no answer. "
+            "Allow more tokens, set max_thinking_tokens below the limit, or set thinking to false."
+        )
+
+
+@dataclass(frozen=True, slots=True)
+class TokenLogprob:
+    """A token's log-probability, its rank from 1, and the likeliest tokens in its place.
+
+    A prompt's first token has neither a log-probability nor a rank.
+    """
+
+    token_id: int
+    bytes: bytes
+    logprob: float | None = None
+    rank: int | None = None
+    top_logprobs: tuple["TokenLogprob", ...] = ()
+
+    @property
+    def token(self) -> str:
+        """Its text. A token that holds only part of a character has U+FFFD there."""
+        return self.bytes.decode(errors="replace")
+
+    def to_json(self) -> Json:
+        return self._entry() | {"top_logprobs": [other._entry() for other in self.top_logprobs]}
+
+    def _entry(self) -> Json:
+        return {"token": self.token, "token_id": self.token_id, "logprob": self.logprob, "bytes": list(self.bytes)}
+
+
+@dataclass(frozen=True, slots=True)
+class Chunk:
+    """A piece of an answer. Only the last has a summary or tool calls, and each of the others has text or reasoning.
+
+    Where the request asks for ids or log-probabilities, those of the prompt come on the first chunk, and each chunk
+    has those of the tokens that were generated since the one before.
+    """
+
+    text: str
+    summary: Summary | None = None
+    tool_calls: tuple[ToolCall, ...] = ()
+    token_ids: tuple[int, ...] = ()
+    logprobs: tuple[TokenLogprob, ...] = ()
+    prompt_token_ids: tuple[int, ...] = ()
+    prompt_logprobs: tuple[TokenLogprob, ...] = ()
+    stop_reason: str | int | None = None
+    """On the last chunk, the request's stop string or stop token that ended the answer."""
+    reasoning: str = ""
+    """What the model thought. It comes before the same chunk's text."""
+
+    def token_details(self) -> Json:
+        """As JSON, the ids and log-probabilities that this chunk has."""
+        return {
+            name: [item.to_json() if isinstance(item, TokenLogprob) else item for item in items]
+            for name in TOKEN_FIELDS
+            if (items := getattr(self, name))
+        }
+
+    def to_json(self, text_key: str = "text") -> Json:
+        record: Json = {text_key: self.text} | self.token_details()
+        if self.reasoning:
+            record["reasoning"] = self.reasoning
+        if self.summary and self.summary.warning:
+            record["warning"] = self.summary.warning
+        if self.tool_calls:
+            record["tool_calls"] = [call.model_dump() for call in self.tool_calls]
+        return record | asdict(self.summary) if self.summary else record
+
+    def __str__(self) -> str:
+        """The answer as text, without the reasoning. Tool calls follow as a JSON array."""
+        calls = [call.model_dump() for call in self.tool_calls]
+        return self.text + json.dumps(calls, ensure_ascii=False) if calls else self.text
+
+
+class ThinkTags:
+    """Puts one reply's reasoning inside <think> tags, for a front end that carries only text."""
+
+    def __init__(self) -> None:
+        self._open = False
+
+    def before(self, chunk: Chunk) -> str:
+        """What goes before this chunk's text."""
+        text = "<think>\n" if chunk.reasoning and not self._open else ""
+        text += chunk.reasoning
+        self._open |= bool(text)
+        if self._open and (chunk.text or chunk.summary):
+            self._open = False
+            if chunk.summary and chunk.summary.warning:
+                return f"{text}\n\n[{chunk.summary.warning}]\n</think>"
+            return text + "\n</think>\n\n"
+        return text
+
+
+def as_text(chunks: Iterable[Chunk]) -> Iterator[str]:
+    """A reply as text alone. One that has neither an answer nor reasoning to show for its thinking is an error."""
+    tags, empty = ThinkTags(), True
+    for chunk in chunks:
+        if text := tags.before(chunk) + str(chunk):
+            empty = False
+            yield text
+        elif empty and chunk.summary and chunk.summary.warning:
+            raise SpoutError(chunk.summary.warning)

@@ -1,0 +1,1 @@
+"""What keeps an engine running: its loop, fair queue, streams, health and processes."""
