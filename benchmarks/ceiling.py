@@ -16,6 +16,7 @@ from .load import ask, rate, spout_fields
 from .peers import Peer, Running, launch
 from .report import table
 
+_ON_SCRIPTED_TOKENS = "from benchmarks.scripted import scripted_engine\nSETTINGS['make_engine'] = scripted_engine\n"
 VARIABLES = {"SPOUT_MODEL": "HuggingFaceTB/SmolLM2-135M-Instruct"}  # For its tokenizer.
 # The script keeps beginning these, and never finishes one.
 STOPS = ["\nUser:", "###", "</s>", "the end"]
@@ -79,7 +80,7 @@ async def main(rounds: int, out: Path) -> None:
     runs: Runs = {}
     with tempfile.TemporaryDirectory() as project:
         predictor = (Path(__file__).parents[1] / "predict.py").read_text()
-        Path(project, "predict.py").write_text(f"import benchmarks.scripted\n{predictor}")
+        Path(project, "predict.py").write_text(f"{predictor}\n{_ON_SCRIPTED_TOKENS}")
         cog = [sys.executable, "-m", "engine", "cog", "--port", "{port}"]
         http = [sys.executable, "-m", "benchmarks.scripted", "serve", "--port", "{port}"]
         for peer in (Peer("cog", "cog", cog, VARIABLES, folder=Path(project)), Peer("http", "http", http, VARIABLES)):

@@ -6,7 +6,7 @@ import platform
 from pathlib import Path
 from statistics import median
 
-from engine.model import describe_hardware
+from engine.info import describe_hardware
 from engine.request.types import Json
 
 from .compare import STREAMS, Runs

@@ -1,22 +1,23 @@
-"""A scripted token source in vLLM's place. Importing this module puts it there.
+"""A scripted token source in vLLM's place. As a script, this is the `spout` command on that source.
 
 A request's prompt is the rate to write at, in tokens a second; "0" is as fast as possible.
 """
 
 import asyncio
+import re
 from collections.abc import AsyncGenerator
 from itertools import cycle, islice
 from typing import Any
-from unittest.mock import patch
 
 from transformers import AutoTokenizer
 
-from engine import Engine, Request
+from engine import Engine, Settings
 from engine.backend.protocol import DecodeParams, Step
 from engine.frontends.cli.main import main
-from engine.model import Model
 from engine.weights.fetch import prepare
 
+# A prompt that is only a number: raw, or as the last turn in ChatML. Either is within its last 16 tokens.
+_RATE = re.compile(r"(?:^|user\n)(\d+)(?:$|<\|im_end\|>)")
 TEXT = "The keeper climbed the stairs, lit the lamp 🔦 and wrote:\n# Notes\nUsers came by, and the sea was calm. "
 
 
@@ -25,19 +26,20 @@ class ScriptedBackend:
     busy = takes_images = False
     progress = 0
 
-    def __init__(self, script: list[int]) -> None:
-        self._script = script
+    def __init__(self, settings: Settings) -> None:
+        self.tokenizer = AutoTokenizer.from_pretrained(prepare(settings).folder)
+        self.vocabulary_size = len(self.tokenizer)
+        self.unsupported: dict[str, str] = {}
+        self._script = self.tokenizer.encode(TEXT, add_special_tokens=False)
 
     async def tokens(self, params: DecodeParams) -> AsyncGenerator[Step, None]:
-        rate = float(params.request.prompt) if params.request.prompt.isdigit() else 0
+        number = _RATE.search(self.tokenizer.backend_tokenizer.decode(params.sequences[0][-16:], False))
+        rate = float(number[1]) if number else 0
         loop = asyncio.get_running_loop()
         began = loop.time()
         for count, token in enumerate(islice(cycle(self._script), params.max_tokens)):
             await asyncio.sleep(began + count / rate - loop.time() if rate else 0)
             yield Step([token])
-
-    def check(self, request: Request) -> None:
-        """Nothing is refused."""
 
     def halt(self, reason: str) -> None:
         """There is no process to end."""
@@ -46,15 +48,10 @@ class ScriptedBackend:
         """There is nothing to release."""
 
 
-def _load(engine: Engine, metrics: bool) -> Model:
-    tokenizer = AutoTokenizer.from_pretrained(prepare(engine.settings).folder)
-    model = Model(engine.settings, tokenizer, len(tokenizer), ())
-    backend: Any = ScriptedBackend(tokenizer.encode(TEXT, add_special_tokens=False))
-    model.backend = backend
-    return model
+def scripted_engine(settings: Settings, **values: Any) -> Engine:
+    backend: Any = ScriptedBackend(settings)  # It has no grammars, images or adapters.
+    return Engine(settings, backend=backend, **values)
 
-
-patch.object(Engine, "_load", _load).start()
 
 if __name__ == "__main__":
-    main()
+    main(scripted_engine)

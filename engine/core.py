@@ -10,11 +10,13 @@ from concurrent.futures import Future
 from contextlib import AsyncExitStack, contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
+from .info import ModelInfo
 from .request.defaults import apply_defaults
 from .request.errors import EngineError, RequestError, SpoutError
 from .request.fields import Request
 from .request.limits import MAX_CHOICES, MAX_IMAGE_BYTES, MAX_PROMPT_LOGPROBS, MAX_REPEATED_TOKENS
 from .request.outputs import Chunk
+from .request.types import Json
 from .runtime.health import Activity, Watchdog
 from .runtime.loop import LoopThread
 from .runtime.scheduling import AdapterQueue, FairQueue, InputThreads
@@ -23,7 +25,10 @@ from .runtime.usage import usages
 from .settings import Settings
 
 if TYPE_CHECKING:
-    from .model import Attachments, Model, PreparedRequest
+    from prometheus_client.registry import Collector
+
+    from .backend.protocol import Backend
+    from .model import Attachments, PreparedRequest
 
 log = logging.getLogger("spout")
 T = TypeVar("T")
@@ -39,17 +44,22 @@ class Engine:
         self,
         settings: Settings | None = None,
         *,
+        backend: "Backend | None" = None,
         metrics: bool = False,
         while_loading: Callable[[], object] = lambda: None,
         **values: Any,
     ) -> None:
-        """`while_loading` is called in another thread while vLLM loads the weights, as for a front end's imports."""
+        """`backend` takes vLLM's place, as scripted tokens do in tests and benchmarks.
+
+        `while_loading` is called in another thread while vLLM loads the weights, as for a front end's imports.
+        """
+        from .model import load_model  # Its imports are slow, and `spout --help` has no use for them.
+
         self.settings = Settings(**(settings.model_dump() if settings else {}) | values)
         self.failure: Future[str] = Future()
         """Resolves to the cause if the engine dies or stalls."""
         self.problem: str | None = None
         """Why the engine takes no requests, or None while it is healthy."""
-        self._while_loading = while_loading
         self._closed = False
         self._failing = threading.Lock()
         self._streams: set[Stream] = set()
@@ -59,7 +69,7 @@ class Engine:
         self._input_threads = InputThreads()
         self._thread = LoopThread("spout-engine")
         try:
-            self.model = self._load(metrics)
+            self.model = load_model(self.settings, self._thread.loop, self._on_failure, metrics, while_loading, backend)
         except BaseException:
             self._thread.close()
             raise
@@ -125,14 +135,22 @@ class Engine:
         return str(self.model.tokenizer.backend_tokenizer.decode(list(tokens), skip_special_tokens))
 
     @property
-    def context(self) -> int:
-        """The most tokens that a prompt and its answer can have together."""
-        return self.model.backend.context
+    def info(self) -> ModelInfo:
+        return ModelInfo(self.model)
 
     @property
     def startup_phases(self) -> dict[str, float]:
         """How many seconds each phase of the start took."""
         return self.model.startup_phases
+
+    @property
+    def metrics(self) -> "Collector | None":
+        """For Prometheus, if the engine was made with `metrics`."""
+        return self.model.metrics
+
+    def describe(self) -> Json:
+        """The model runner, kernels and limits that vLLM chose."""
+        return self.submit(self.model.backend.describe()).result()
 
     @property
     def active_requests(self) -> int:
@@ -178,11 +196,6 @@ class Engine:
 
     def __exit__(self, *_: object) -> None:
         self.close()
-
-    def _load(self, metrics: bool) -> "Model":
-        from .model import load_model
-
-        return load_model(self.settings, self._thread.loop, self._on_failure, metrics, self._while_loading)
 
     def _with_defaults(self, request: Request) -> Request:
         return apply_defaults(request, self.settings.defaults)
@@ -237,7 +250,7 @@ class Engine:
     ) -> None:
         adapter = prepared.params.adapter
         adapter_slot = self._adapter_slots.slot(adapter.id) if adapter else nullcontext()
-        mix_slot = self._mix_slots.slot(caller) if prepared.params.request.mixes else nullcontext()
+        mix_slot = self._mix_slots.slot(caller) if prepared.request.mixes else nullcontext()
         with self._measured(stream):
             async with adapter_slot, mix_slot, self._slots.slot(caller):
                 stream.start()
@@ -281,6 +294,10 @@ class Engine:
             self.failure.set_result(cause)
 
 
+MakeEngine = Callable[..., Engine]
+"""How a front end starts its engine: `Engine`, or a function that calls it with more arguments."""
+
+
 def _size(requests: Sequence[Request]) -> int:
     """The work of preparing these. Even a small image is a large job for a model's processor."""
     return sum(request.characters + MAX_IMAGE_BYTES * len(request.image_sources) for request in requests)
@@ -288,7 +305,7 @@ def _size(requests: Sequence[Request]) -> int:
 
 def _check_totals(prepared: list["PreparedRequest"], n: int) -> None:
     """The limits on all the answers of one call together."""
-    prompts = [(len(one.input.sequences[0]), one.params.request.prompt_logprobs) for one in prepared]
+    prompts = [(len(one.input.sequences[0]), one.request.prompt_logprobs) for one in prepared]
     if (n - 1) * max(length for length, _ in prompts) > MAX_REPEATED_TOKENS:
         raise RequestError("n", f"would repeat the prompt past the limit of {MAX_REPEATED_TOKENS:,} tokens")
     if n * sum(length * (1 + count) for length, count in prompts if count is not None) > MAX_PROMPT_LOGPROBS:

@@ -2,15 +2,14 @@
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
-from contextlib import aclosing
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping, Sequence
+from contextlib import aclosing, asynccontextmanager
 from copy import copy
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
-from .backend.protocol import Backend, DecodeParams, Phase, PromptImage, TokenMask
-from .backend.vllm.hardware import find_hardware
+from .backend.protocol import Backend, DecodeParams, NoRoomForMix, Phase, PromptImage, Sampling, TokenMask
 from .backend.vllm.parsers import find_parser, load_parser
 from .backend.vllm.reasoning import choose_thinking_format
 from .backend.vllm.startup import Startup
@@ -30,7 +29,7 @@ from .request.fields import ImageSource, Request, settle_seed
 from .request.limits import MAX_STOP_TOKENS
 from .request.outputs import Chunk, Summary, TokenLogprob
 from .runtime.stream import Stream
-from .settings import DEFAULT_SYSTEM_PROMPTS, Settings, installed_device
+from .settings import DEFAULT_SYSTEM_PROMPTS, Settings
 from .weights.adapter_store import AdapterStore
 from .weights.adapters import Adapter, AdapterError
 from .weights.fetch import Prepared
@@ -70,6 +69,7 @@ class ChatFormat:
 class PreparedRequest:
     """A request that has been tokenised and checked. All of its choices share this."""
 
+    request: Request
     input: ModelInput
     params: DecodeParams
     output_format: OutputFormat
@@ -123,7 +123,7 @@ class Model:
     ) -> dict[ImageSource, PromptImage]:
         if not (sources := request.image_sources):
             return {}
-        self.backend.check(request)  # Nothing is fetched for a text model.
+        self._check_supported(request)  # Nothing is fetched for a text model.
         return dict(zip(sources, await load_images(sources, self._settings.allowed_hosts, run_in_thread), strict=True))
 
     async def load_adapter(self, adapter: Adapter) -> None:
@@ -139,7 +139,7 @@ class Model:
         """This can take a while, so call it in a thread."""
         for name in ("prompt_token_ids", "logit_bias", "allowed_token_ids", "stop_token_ids"):
             self.check_token_ids(name, getattr(request, name) or ())
-        self.backend.check(request)
+        self._check_supported(request)
         attachments = attachments or Attachments(self.adapters.default)
         chat = self._format_for(attachments)
         if chat.harmony and request.offers_tools:
@@ -155,7 +155,7 @@ class Model:
         if request.min_tokens > room:
             raise RequestError("min_tokens", f"is {request.min_tokens}, but the context has room for only {room}")
         params = DecodeParams(
-            request=request,
+            sampling=Sampling(**{one.name: getattr(request, one.name) for one in fields(Sampling)}),
             sequences=model_input.sequences,
             max_tokens=min(request.max_new_tokens, room),
             min_tokens=request.min_tokens,
@@ -163,6 +163,7 @@ class Model:
             end_tokens=self.known(model_input.end_tokens),
             dry_breakers=self._sequence_breakers(request) if request.dry_multiplier else None,
             adapter=attachments.adapter,
+            cache_salt=request.cache_salt,
             images=model_input.images,
         )
         healing, thinks = None, model_input.phase is not Phase.ANSWER
@@ -178,21 +179,24 @@ class Model:
         if chat.markers and thinks:
             lengths = [len(ids) - model_input.after_thinking for ids in model_input.sequences]
             encode = chat.prompter.encode_continuation
-            thinking = Thinking(chat.markers, self._pieces(request), model_input.phase, lengths, encode, bans)
-        return PreparedRequest(model_input, params, output_format, healing, bans, thinking=thinking)
+            thinking = Thinking(request, chat.markers, self._pieces(request), model_input.phase, lengths, encode, bans)
+        return PreparedRequest(request, model_input, params, output_format, healing, bans, thinking=thinking)
 
     async def compile(self, prepared: PreparedRequest) -> None:
         """Add the grammar, if the request needs one."""
         if constraint := prepared.output_format.constraint:
-            grammar = await self.backend.compile_grammar(constraint, prepared.params.request.answer_prefix or "")
+            grammar = await self.backend.compile_grammar(constraint, prepared.request.answer_prefix or "")
             prepared.params = replace(prepared.params, schema=grammar)
 
     async def generate(
         self, prepared: PreparedRequest, choice: int, stream: Stream, arrived: float, on_step: Callable[[], object]
     ) -> Chunk:
         """Write one answer to `stream`, and return its last chunk. Each further choice takes the next seed."""
-        params = replace(prepared.params, seed=prepared.params.seed + choice, interval=stream.interval)
-        request, prompt = params.request, prepared.input.sequences[0]
+        # What follows a banned string is thrown away, so the backend must not hold those tokens back.
+        params = replace(
+            prepared.params, seed=prepared.params.seed + choice, interval=0 if prepared.bans else stream.interval
+        )
+        request, prompt = prepared.request, prepared.input.sequences[0]
         usage = stream.usage
         usage.prompt_tokens, usage.max_tokens = len(prompt), params.max_tokens
         if request.return_token_ids:
@@ -200,12 +204,12 @@ class Model:
         if request.prompt_logprobs is not None:
             stream.attach("prompt_logprobs", await self._score_prompt(prepared, request.prompt_logprobs))
         splitter = prepared.thinking.splitter(params) if prepared.thinking else None
-        answer = Answer(params, self._detokenizer(prepared), prepared.output_format, splitter)
+        answer = Answer(request, params, self._detokenizer(prepared), prepared.output_format, splitter)
         if prepared.thinking:
             steps = prepared.thinking.decode(self.backend, params, answer.begin)
         else:
             steps = prepared.bans.decode(self.backend, params) if prepared.bans else self.backend.tokens(params)
-        async with aclosing(steps):
+        async with _blaming_the_second_prompt(request), aclosing(steps):
             async for step in steps:
                 on_step()
                 usage.first_token = usage.first_token or time.perf_counter()
@@ -232,6 +236,13 @@ class Model:
             stopped_while_thinking=answer.stopped_while_thinking,
         )
         return Chunk(text, summary, calls, stop_reason=answer.stop_reason, reasoning=reasoning)
+
+    def _check_supported(self, request: Request) -> None:
+        if request.image_sources and not self.backend.takes_images:
+            raise RequestError("images", f"can't be used: {self.name} takes only text")
+        for name, reason in self.backend.unsupported.items():
+            if getattr(request, name):
+                raise RequestError(name, reason)
 
     def _format_for(self, attachments: Attachments) -> ChatFormat:
         try:
@@ -274,7 +285,7 @@ class Model:
         return self.vocabulary.pieces_with_special if special else self.vocabulary.pieces
 
     def _detokenizer(self, prepared: PreparedRequest) -> Detokenizer:
-        request, healing = prepared.params.request, prepared.healing
+        request, healing = prepared.request, prepared.healing
         new_turn = request.is_chat and not (request.continue_final_message or request.answer_prefix or healing)
         return Detokenizer(
             self._pieces(request),
@@ -293,6 +304,15 @@ class Model:
         return prepared.prompt_logprobs
 
 
+@asynccontextmanager
+async def _blaming_the_second_prompt(request: Request) -> AsyncIterator[None]:
+    try:
+        yield
+    except NoRoomForMix:
+        name = "mix_system_prompt" if request.mix_prompt is None else "mix_prompt"
+        raise RequestError(name, "makes a second prompt that doesn't fit in the KV cache beside the first") from None
+
+
 def output_format_for(request: Request, parser: str | None, tokenizer: Any) -> OutputFormat:
     return OutputFormat(request, load_parser(parser, tokenizer) if request.offers_tools else None)
 
@@ -303,8 +323,13 @@ def load_model(
     on_failure: Callable[[str], None],
     metrics: bool,
     while_loading: Callable[[], object],
+    backend: Backend | None,
 ) -> Model:
-    """Start the backend on `loop`, which runs in another thread. `on_failure` is told if it later dies."""
+    """Without a `backend`, start vLLM on `loop`, which runs in another thread. `on_failure` is told if it dies."""
+    if backend:
+        model = Model(settings, backend.tokenizer, backend.vocabulary_size, ())
+        model.backend = backend
+        return model
 
     def make(*parts: Any) -> Model:
         model = Model(settings, *parts)
@@ -312,14 +337,7 @@ def load_model(
         return model
 
     with Startup(settings, loop) as startup:
-        model, backend = startup.load(make, on_failure, metrics)
-        model.backend, model.metrics = backend, backend.metrics
+        model, vllm = startup.load(make, on_failure, metrics)
+        model.backend, model.metrics = vllm, vllm.metrics
     model.startup_phases = startup.phases.seconds
     return model
-
-
-def describe_hardware() -> dict[str, Any]:
-    """What is known about the device, which needs no model."""
-    return {
-        name: value for name, value in asdict(find_hardware(installed_device())).items() if value not in ("", 0, (0, 0))
-    }

@@ -8,7 +8,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from engine import SpoutError
-from engine.model import describe_hardware
+from engine.info import describe_hardware
 
 from ..compare import Runs, back_and_forth
 from ..peers import Peer, launch

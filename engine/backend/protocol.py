@@ -1,6 +1,6 @@
 """What decoding needs from an inference engine."""
 
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any, Literal, NamedTuple, Protocol
@@ -8,7 +8,6 @@ from typing import Any, Literal, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from ..request.fields import Request
 from ..request.types import Json
 from ..weights.adapters import Adapter
 
@@ -43,10 +42,37 @@ class PlacedImages(NamedTuple):
 
 
 @dataclass(frozen=True)
-class DecodeParams:
-    """One answer to decode. `request` gives the sampling fields, and the others here replace its own."""
+class Sampling:
+    """How each token is chosen. Each field means what the `Request` field of its name does, and by default is off."""
 
-    request: Request
+    temperature: float = 1
+    top_p: float = 1
+    top_k: int = 0
+    min_p: float = 0
+    presence_penalty: float = 0
+    frequency_penalty: float = 0
+    repetition_penalty: float = 1
+    logit_bias: Mapping[int, float] | None = None
+    allowed_token_ids: Sequence[int] | None = None
+    ignore_eos: bool = False
+    logprobs: int | None = None
+    mix_alpha: float = 0
+    dry_multiplier: float = 0
+    dry_base: float = 1
+    dry_allowed_length: int = 1
+    xtc_probability: float = 0
+    xtc_threshold: float = 0
+
+
+class NoRoomForMix(Exception):
+    """The KV cache can't hold both prompts of a mix."""
+
+
+@dataclass(frozen=True)
+class DecodeParams:
+    """One answer to decode."""
+
+    sampling: Sampling
     sequences: list[list[int]]  # The prompt's ids, and for a mix the second prompt's.
     max_tokens: int
     min_tokens: int
@@ -59,6 +85,7 @@ class DecodeParams:
     later_tokens: TokenMask | None = None
     dry_breakers: TokenMask | None = None
     adapter: Adapter | None = None
+    cache_salt: str | None = None
     images: Sequence[PlacedImages] = ()  # For each of `sequences`, if they have images.
     interval: float = 0  # The reader takes tokens only this many seconds apart, so the backend may join them.
 
@@ -114,16 +141,17 @@ class Phase(Enum):
 class Backend(Protocol):
     """Its coroutines run on the engine's loop. The rest may be used from any thread."""
 
+    tokenizer: Any
+    vocabulary_size: int
     context: int
     takes_images: bool
+    unsupported: Mapping[str, str]
+    """The request fields that this engine can't serve as it is configured, each with the reason."""
     progress: int
     """It changes while the engine computes, also in a long prefill that has no output yet."""
 
     @property
     def busy(self) -> bool: ...
-
-    def check(self, request: Request) -> None:
-        """Raise `RequestError` for what this engine can't serve as it is configured."""
 
     async def compile_grammar(self, constraint: Constraint, answer_prefix: str) -> Grammar:
         """Raise `RequestError` if it is malformed or past the limits."""

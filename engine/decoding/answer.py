@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Iterable
 
 from ..backend.protocol import DecodeParams, Logprobs, Phase, Step
+from ..request.fields import Request
 from ..request.messages import ToolCall
 from ..request.outputs import TokenLogprob
 from .output_format import OutputFormat, ToolCallFilter
@@ -27,11 +28,16 @@ def token_logprobs(positions: Iterable[Logprobs], vocabulary: Vocabulary) -> lis
 
 class Answer:
     def __init__(
-        self, params: DecodeParams, detokenizer: Detokenizer, output_format: OutputFormat, splitter: Splitter | None
+        self,
+        request: Request,
+        params: DecodeParams,
+        detokenizer: Detokenizer,
+        output_format: OutputFormat,
+        splitter: Splitter | None,
     ) -> None:
         """`splitter` is for a reply that may begin with thinking."""
         self._params = params
-        self._request = params.request
+        self._request = request
         self._detokenizer = detokenizer
         self._format = output_format
         self._calls = ToolCallFilter(output_format) if self._request.offers_tools else None

@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Sequence
 
-from ..backend.protocol import Constraint, DecodeParams, Phase
+from ..backend.protocol import Constraint, Phase
 from ..request.fields import Request
 from ..request.types import Json
 from .output_format import OutputFormat
@@ -22,8 +22,10 @@ class HarmonySplitter(Splitter):
     A call's header has several spellings. It goes into the answer in the one that `HarmonyToolParser` reads.
     """
 
-    def __init__(self, markers: Markers, pieces: Sequence[bytes], params: DecodeParams, phase: Phase) -> None:
-        super().__init__(markers, pieces, params, phase)
+    def __init__(
+        self, markers: Markers, pieces: Sequence[bytes], request: Request, end_tokens: frozenset[int], phase: Phase
+    ) -> None:
+        super().__init__(markers, pieces, request, end_tokens, phase)
         self._start, self._channel, self._message = map(markers.with_symbols, ("<|start|>", "<|channel|>", _MESSAGE))
         self._has_answered = False
 
@@ -51,7 +53,7 @@ class HarmonySplitter(Splitter):
     def _begin_message(self) -> str:
         header, self.held, self.phase = self.held, "", Phase.ANSWER
         recipient = _RECIPIENT.search(header)
-        if recipient and recipient[1] and self._params.request.offers_tools:
+        if recipient and recipient[1] and self._request.offers_tools:
             self.calling = True
             return _CALL + recipient[2] + _MESSAGE
         # A message to a tool that nobody offered, such as the browser that it was trained with, is no answer.

@@ -3,7 +3,8 @@
 import codecs
 from collections.abc import Mapping, Sequence
 
-from ..backend.protocol import DecodeParams, Phase, ThinkingFormat
+from ..backend.protocol import Phase, ThinkingFormat
+from ..request.fields import Request
 from .text import StringSet
 
 # Surrogates are in no decoded text, so a model that spells a marker out can't be taken to have written its token.
@@ -39,7 +40,9 @@ class Markers:
 class Splitter:
     """Thinking counts only at the start of a reply. The markers, and the blanks around them, are left out."""
 
-    def __init__(self, markers: Markers, pieces: Sequence[bytes], params: DecodeParams, phase: Phase) -> None:
+    def __init__(
+        self, markers: Markers, pieces: Sequence[bytes], request: Request, end_tokens: frozenset[int], phase: Phase
+    ) -> None:
         self.markers = markers
         self.phase = phase
         self.held = ""
@@ -48,7 +51,7 @@ class Splitter:
         self.calling = False
         """Whether a header has begun a tool call."""
         self._pieces = pieces
-        self._params = params
+        self._request, self._end_tokens = request, end_tokens
         self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
         self._as_text = {ord(symbol): pieces[token].decode() for token, symbol in markers.symbols.items()}
         self._held_tokens = 0
@@ -58,10 +61,10 @@ class Splitter:
 
     def ends_at(self, token: int) -> bool:
         """Whether this token would end the reply. In some families, the one that ends a turn also closes thinking."""
-        if token not in self._params.end_tokens:
+        if token not in self._end_tokens:
             return False
         closes = self.phase is Phase.THINKING and token == self.markers.end_token
-        return not closes or token in (self._params.request.stop_token_ids or ())
+        return not closes or token in (self._request.stop_token_ids or ())
 
     def push(self, token: int) -> tuple[str, str]:
         """What the reasoning and the answer have gained."""

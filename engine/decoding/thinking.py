@@ -9,6 +9,7 @@ from contextlib import aclosing
 from dataclasses import dataclass, replace
 
 from ..backend.protocol import Backend, DecodeParams, Logprobs, Phase, Step
+from ..request.fields import Request
 from .bans import BannedStrings, next_seed
 from .harmony import HarmonySplitter, calls_or_json
 from .reasoning import Markers, Splitter
@@ -18,6 +19,7 @@ from .reasoning import Markers, Splitter
 class Thinking:
     """The thinking of one request. All of its choices share this."""
 
+    request: Request
     markers: Markers
     pieces: Sequence[bytes]
     phase: Phase  # Where the prompt leaves off.
@@ -27,28 +29,28 @@ class Thinking:
 
     def splitter(self, params: DecodeParams) -> Splitter:
         kind = HarmonySplitter if self.markers.format.channels else Splitter
-        return kind(self.markers, self.pieces, params, self.phase)
+        return kind(self.markers, self.pieces, self.request, params.end_tokens, self.phase)
 
     def decode(
         self, backend: Backend, params: DecodeParams, begin_answer: Callable[[], object]
     ) -> AsyncGenerator[Step, None]:
         """Like `Backend.tokens`. Once `begin_answer` has been called, every token is the answer's own text."""
-        has_budget = params.request.thinking_budget is not None
-        if _is_dictated(params) or self.bans or has_budget or self.markers.end_token in params.end_tokens:
+        has_budget = self.request.thinking_budget is not None
+        if _is_dictated(self.request, params) or self.bans or has_budget or self.markers.end_token in params.end_tokens:
             return self._in_stages(backend, params, begin_answer)
         return backend.tokens(params)
 
     async def _in_stages(
         self, backend: Backend, params: DecodeParams, begin_answer: Callable[[], object]
     ) -> AsyncGenerator[Step, None]:
-        request, header, dictated = params.request, self.markers.format.answer, _is_dictated(params)
+        request, header, dictated = self.request, self.markers.format.answer, _is_dictated(self.request, params)
         constrained = dictated or self.bans is not None
         free_calls = (
             self.markers.format.channels and calls_or_json(request) and not (self.bans or request.answer_prefix)
         )
         free = replace(
             params,
-            request=request.model_copy(update={"allowed_token_ids": None}),
+            sampling=replace(params.sampling, allowed_token_ids=None),
             sequences=[ids[:length] for ids, length in zip(params.sequences, self.prompt_lengths, strict=True)],
             schema=None,
             first_tokens=None,
@@ -57,7 +59,7 @@ class Thinking:
         splitter, budget = self.splitter(params), request.thinking_budget
         # A tool call has a header of its own, so the model gets one chance to choose a header.
         for may_call in (bool(header) and request.offers_tools, False):
-            watcher = _Watcher(splitter, params, budget, constrained, free_calls)
+            watcher = _Watcher(splitter, request, params, budget, constrained, free_calls)
             async with aclosing(backend.tokens(self._after(written, free))) as steps:
                 async for step in steps:
                     if (kept := watcher.push(step)).tokens:
@@ -101,13 +103,19 @@ class _Watcher:
     """Passes the first stage's tokens on, up to the point where the second stage must take over."""
 
     def __init__(
-        self, splitter: Splitter, params: DecodeParams, budget: int | None, constrained: bool, free_calls: bool
+        self,
+        splitter: Splitter,
+        request: Request,
+        params: DecodeParams,
+        budget: int | None,
+        constrained: bool,
+        free_calls: bool,
     ) -> None:
         """With `constrained`, no token of the answer may come from this stage. `free_calls` exempts a tool call."""
         self.closing: str | None = None
         """Set at that point, to the text that closes the thinking."""
         self._splitter = splitter
-        self._params = params
+        self._stop_tokens, self._end_tokens = request.stop_token_ids or (), params.end_tokens
         self._budget = budget
         self._constrained = constrained
         self._free_calls = free_calls
@@ -139,7 +147,7 @@ class _Watcher:
         splitter = self._splitter
         thinking, begun = splitter.phase is Phase.THINKING, splitter.held
         if splitter.ends_at(token):
-            self._ended = not self._constrained or token in (self._params.request.stop_token_ids or ())
+            self._ended = not self._constrained or token in self._stop_tokens
             if not self._ended:  # The caller was promised an answer of a certain form.
                 self.closing = self._closing(begun) if thinking else self._instead
             return self._ended
@@ -150,9 +158,9 @@ class _Watcher:
                 self.closing = self._closing(splitter.held)
         elif self._free_calls and splitter.calling:
             self._constrained = False
-        elif thinking and self._free_calls and token not in self._params.end_tokens:
+        elif thinking and self._free_calls and token not in self._end_tokens:
             self._instead = self._closing("")  # The next header tells whether the schema applies.
-        elif thinking and (self._constrained or token in self._params.end_tokens):
+        elif thinking and (self._constrained or token in self._end_tokens):
             # A token that ends a spelt-out marker may also begin the answer, so the marker's rest takes its place.
             is_marker = token == splitter.markers.end_token
             self.closing = self._closing(splitter.markers.end if is_marker else begun)
@@ -168,9 +176,9 @@ class _Watcher:
         return markers.spelt_out(markers.end[len(begun) :]) + markers.format.gap + markers.format.turn
 
 
-def _is_dictated(params: DecodeParams) -> bool:
+def _is_dictated(request: Request, params: DecodeParams) -> bool:
     """Whether the request says how the answer must begin."""
-    return bool(params.schema or params.request.answer_prefix or params.request.allowed_token_ids)
+    return bool(params.schema or request.answer_prefix or request.allowed_token_ids)
 
 
 def _forced(tokens: list[int], alternatives: int | None) -> Step:

@@ -91,7 +91,9 @@ def test_the_docs_predictor_has_its_own_inputs_prompt_and_answer(tmp_path):
     run(*SPOUT, "init", tmp_path, "--model", models.SMALL, env=environment() | {"HF_HUB_OFFLINE": "1"})
     (method,) = re.findall(r"```python\n( +async def predict.*?)```", (ROOT / "docs/ship.md").read_text(), re.DOTALL)
     head = (tmp_path / "predict.py").read_text().partition("    async def predict")[0]
-    (tmp_path / "predict.py").write_text(f"import scripted\n{head}{method}")
+    (tmp_path / "predict.py").write_text(
+        f"import scripted\n{head}{method}\nSETTINGS['make_engine'] = scripted.scripted_engine\n"
+    )
     scripted = (ROOT / "benchmarks/scripted.py").read_text()
     (tmp_path / "scripted.py").write_text(re.sub(r"(?m)^from engine\b", "from spout", scripted))
     options = {"folder": tmp_path, "variables": {"PYTHONPATH": f"{ROOT}{os.pathsep}{tmp_path}"}}

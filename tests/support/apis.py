@@ -7,7 +7,6 @@ from contextlib import contextmanager
 import httpx
 from hypothesis import strategies as st
 
-from engine import Engine, RequestError
 from engine.backend.protocol import Step
 from engine.frontends.apis.openai.api import OpenAI
 from engine.frontends.runpod.worker import streaming_handler
@@ -15,9 +14,8 @@ from engine.prompt.images import load_images
 from engine.request.messages import ToolCall
 from engine.request.outputs import Chunk, Summary
 
-from .models import SMALL
 from .terminal import serving
-from .thinking import Scripted, scripted_engines
+from .thinking import scripted
 
 KEY = "test-key"
 END = "<|im_end|>"
@@ -32,29 +30,29 @@ def written_call(city):
 class Deployment:
     def __init__(self, engine, url, http):
         self.engine, self.url, self.http = engine, url, http
+        self.backend = engine.model.backend
 
     def script(self, *replies):
-        self.engine.model.backend = Scripted(self.engine.model, *replies)
+        self.backend.script(*replies)
 
     def script_without_end(self, text):
         """The model writes this, and then goes on working until it is stopped."""
         self.script(text)
-        backend = self.engine.model.backend
 
         async def tokens(params):
             yield Step(self.engine.model.prompter.encode_continuation(text), [])
             await asyncio.Event().wait()
 
-        backend.tokens = tokens
+        self.backend.tokens = tokens
 
     @property
     def request(self):
         """The last one that reached the model."""
-        return self.engine.model.backend.calls[-1].request
+        return self.backend.calls[-1].request
 
     @property
     def prompt(self):
-        return self.engine.detokenize(self.engine.model.backend.calls[-1].sequences[0])
+        return self.engine.detokenize(self.backend.calls[-1].sequences[0])
 
     def chat_prompt(self, **body):
         """The prompt that /v1/chat/completions makes of this."""
@@ -67,16 +65,10 @@ class Deployment:
 
     def images_in(self, path, body):
         """The request that a body makes, and its decoded images. The scripted model then refuses them."""
-        seen = []
-
-        def check(request):
-            seen.append(request)
-            raise RequestError("images", "need a vision model")
-
-        self.engine.model.backend.check = check
         response = self.http.post(path, json=body)
-        assert response.status_code == 400 and "need a vision model" in response.text, response.text
-        return seen[0], [loaded.image for loaded in asyncio.run(load_images(seen[0].image_sources))]
+        assert response.status_code == 400 and "takes only text" in response.text, response.text
+        request = self.engine.last_request
+        return request, [loaded.image for loaded in asyncio.run(load_images(request.image_sources))]
 
     def on_runpod(self, route, body, on_output=lambda: None):
         async def run():
@@ -92,8 +84,7 @@ class Deployment:
 @contextmanager
 def deployed(family="smollm3", **settings):
     with (
-        scripted_engines(family, THOUGHT * (family == "smollm3") + TEXT + END),
-        Engine(model=SMALL, api_key=KEY, **settings) as engine,
+        scripted(family, THOUGHT * (family == "smollm3") + TEXT + END).engine(api_key=KEY, **settings) as engine,
         serving(engine) as url,
         httpx.Client(base_url=url, headers={"x-api-key": KEY}, timeout=60) as http,
     ):

@@ -1,18 +1,16 @@
 """Thinking models without their weights: each family's markers in a real tokenizer, and scripted replies."""
 
 import asyncio
-from contextlib import contextmanager
 from copy import deepcopy
 from functools import cache
 from typing import NamedTuple
-from unittest.mock import patch
 
-from engine import Engine, Request, Settings, Stream
-from engine.backend.protocol import Grammar, Logprobs, Step
+from engine import Request, Settings, Stream
 from engine.model import Model
 from engine.runtime.stream import join
 
 from .models import SMALL, mistral_tokenizer, smol_tokenizer
+from .scripted import Scripted
 
 SMOLLM3 = "HuggingFaceTB/SmolLM3-3B"
 # ChatML that drops old thinking, and has a switch for the new.
@@ -109,50 +107,6 @@ def model_of(name, **settings):
     return Model(Settings(model=SMALL, **settings), tokenizer_of(name), len(tokenizer_of(name)), ())
 
 
-class Scripted:
-    """A `Backend` that gives the next of `replies` to each request, `sizes` tokens at a step and then one."""
-
-    context = 4096
-    busy = takes_images = False
-    progress = 0
-
-    def __init__(self, model, *replies, sizes=()):
-        encode = model.prompter.encode_continuation
-        self._replies = [encode(reply) if isinstance(reply, str) else reply for reply in replies]
-        self._sizes = sizes
-        self.calls = []
-        self.running = 0
-
-    async def tokens(self, params):
-        script = self._replies[min(len(self.calls), len(self._replies) - 1)][len(params.written) : params.max_tokens]
-        assert params.min_tokens <= params.max_tokens > 0
-        self.calls.append(params)
-        last = next((at for at, token in enumerate(script) if token in params.end_tokens), len(script))
-        script, sizes = script[: last + 1], iter(self._sizes)
-        self.running += 1
-        try:
-            while script:
-                size = next(sizes, 1)
-                tokens, script = script[:size], script[size:]
-                wanted = params.request.logprobs is not None
-                yield Step(tokens, [Logprobs(token, -1.0, 2, []) for token in tokens if wanted])
-                await asyncio.sleep(0)
-        finally:
-            self.running -= 1
-
-    async def compile_grammar(self, constraint, answer_prefix):
-        return Grammar(constraint, [])
-
-    def check(self, request):
-        """Nothing is refused."""
-
-    def halt(self, reason):
-        """There is no process to end."""
-
-    async def close(self):
-        """There is nothing to release."""
-
-
 def reply_chunks(model, backend, **fields):
     """Every chunk of one reply, as a reader that keeps up gets them."""
     model.backend = backend
@@ -177,10 +131,6 @@ def ask(name, *replies, sizes=(), **fields):
     return join(chunks), backend.calls
 
 
-@contextmanager
-def scripted_engines(name, *replies):
-    """In this block, each `Engine` has this family's tokenizer and these replies."""
-    model = model_of(name)
-    model.backend = Scripted(model, *replies)
-    with patch.object(Engine, "_load", lambda *_: model):
-        yield model.backend
+def scripted(name, *replies):
+    """A backend with this family's tokenizer and these replies."""
+    return Scripted(model_of(name), *replies)

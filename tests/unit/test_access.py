@@ -5,10 +5,10 @@ import re
 import httpx
 import pytest
 
-from engine import Engine, Settings, SetupError
+from engine import Settings, SetupError
 from engine.frontends.http.app import create_app
 from tests.support.models import SMALL
-from tests.support.thinking import scripted_engines
+from tests.support.thinking import scripted
 
 KEY = {"Authorization": "Bearer key"}
 LISTED, OTHER = "https://app.example", "https://other.example"
@@ -18,25 +18,25 @@ HI = '{"prompt": "Hi"}'
 @pytest.fixture
 def serve():
     engines = []
-    with scripted_engines("plain", "Hello<|im_end|>") as backend:
+    backend = scripted("plain", "Hello<|im_end|>")
 
-        def start(**settings):
-            engines.append(engine := Engine(model=SMALL, **settings))
-            app = create_app(engine)
+    def start(**settings):
+        engines.append(engine := backend.engine(**settings))
+        app = create_app(engine)
 
-            async def call(method, path, headers, host):
-                async with httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url=f"http://{host}") as client:
-                    return await client.request(method, path, content=HI if method == "POST" else None, headers=headers)
+        async def call(method, path, headers, host):
+            async with httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url=f"http://{host}") as client:
+                return await client.request(method, path, content=HI if method == "POST" else None, headers=headers)
 
-            def send(method, path, headers=None, host="localhost:8000"):
-                return engine.submit(call(method, path, headers, host)).result()
+        def send(method, path, headers=None, host="localhost:8000"):
+            return engine.submit(call(method, path, headers, host)).result()
 
-            send.app, send.calls = app, backend.calls
-            return send
+        send.app, send.calls = app, backend.calls
+        return send
 
-        yield start
-        for engine in engines:
-            engine.close()
+    yield start
+    for engine in engines:
+        engine.close()
 
 
 def every_route(app):

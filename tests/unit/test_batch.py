@@ -9,6 +9,7 @@ import random
 import resource
 import shutil
 import signal
+import sys
 import tempfile
 import threading
 import tracemalloc
@@ -23,11 +24,11 @@ from openai.types import Completion
 from openai.types.chat import ChatCompletion
 
 from engine import Chunk, EngineError, RequestError, Settings, SpoutError, Stream, Summary
-from engine.frontends.batch import run as batch
 from engine.frontends.batch.rows import FIELD_NAMES
 from engine.frontends.batch.run import records, run_batch
+from engine.frontends.cli.connect import open_engine
 from tests.support.models import ROOT, SMALL
-from tests.support.thinking import scripted_engines
+from tests.support.thinking import scripted
 
 SAMPLE = ROOT / "tests/samples/batch_v1"
 HI = [{"role": "user", "content": "Hi"}]
@@ -72,7 +73,7 @@ class Shouter:
 @pytest.fixture
 def engine(monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(batch, "open_engine", shouter := Shouter())
+    monkeypatch.setattr(sys.modules[__name__], "open_engine", shouter := Shouter())
     return shouter
 
 
@@ -88,10 +89,10 @@ def texts(path="out.jsonl"):
     return [record.get("text") for record in read(path)]
 
 
-def run(content=None, name="in.jsonl", output="out.jsonl", flags=None, **values):
+def run(content=None, name="in.jsonl", output="out.jsonl", flags=None, make_engine=None, **values):
     if content is not None:
         Path(name).write_bytes(content if isinstance(content, bytes) else content.encode())
-    return run_batch(Settings(**{"model": "m"} | values), flags or {}, name, output)
+    return run_batch(make_engine or open_engine, Settings(**{"model": "m"} | values), flags or {}, name, output)
 
 
 def die_at(engine, prompt):
@@ -194,8 +195,8 @@ def test_openai_lines_through_the_engine(tmp_path, monkeypatch, capsys):
     chat = openai_line({"model": "gpt-4o", "messages": HI, "stream": True, "logprobs": True}, label="x", id=3)
     raw = openai_line({"prompt": ["a", "b"], "n": 2, "echo": True, "seed": 5}, "/v1/completions")
     long = openai_line({"messages": [{"role": "user", "content": "word " * 5000}]})
-    with scripted_engines("plain", "Hello<|im_end|>") as backend:
-        assert run(jsonl(chat, raw, long, "ours"), model=SMALL) == 1
+    backend = scripted("plain", "Hello<|im_end|>")
+    assert run(jsonl(chat, raw, long, "ours"), make_engine=backend.engine, model=SMALL) == 1
     chat, raw, long, ours = read()
     assert list(chat) == ["id", "custom_id", "label", "input_id", "response", "error"]
     assert (chat["custom_id"], chat["error"], chat["response"]["status_code"]) == ("c", None, 200)
@@ -473,7 +474,7 @@ def test_killed_at_any_byte_it_goes_on_to_the_same_output(seed, cuts):
                 engine.finish(*engine.held.pop())
 
     engine.before, engine.hold = shuffle, lambda request: request.prompt != wanted[-1]
-    with tempfile.TemporaryDirectory() as folder, patch.object(batch, "open_engine", engine):
+    with tempfile.TemporaryDirectory() as folder, patch.object(sys.modules[__name__], "open_engine", engine):
         source, output, journal = (Path(folder, name) for name in ("in", "out", "out.journal"))
         prompts = {n: line if isinstance(line, str) else line.get("prompt") for n, line in enumerate(lines, 1)}
         wanted = list(filter(None, prompts.values()))

@@ -9,14 +9,14 @@ import httpx
 import pytest
 from hypothesis import given
 
-from engine import Engine, Request, RequestError, Settings, SetupError
+from engine import Request, RequestError, Settings, SetupError
 from engine.frontends.apis.openai.api import OpenAI
 from engine.frontends.http.app import create_app
 from engine.frontends.runpod.worker import simple_handler, streaming_handler
 from engine.request.defaults import DEFAULTABLE, apply_defaults, build_request
 from tests.support import fuzz
 from tests.support.models import PERSON_FORMAT, RAW, SMALL
-from tests.support.thinking import scripted_engines
+from tests.support.thinking import scripted
 
 PIRATE = {"system_prompt": "Be a pirate.", "temperature": 0.2, "max_new_tokens": 700}
 HI = {"messages": [{"role": "user", "content": "Hi"}]}
@@ -99,16 +99,16 @@ def test_defaults_never_change_or_fail_a_good_request(fields, others):
 def deploy():
     """Opens an engine with these settings. Its `asked` gives the last request and its prompt."""
     engines = []
-    with scripted_engines("plain", "Arr, matey.<|im_end|>") as backend:
+    backend = scripted("plain", "Arr, matey.<|im_end|>")
 
-        def start(**settings):
-            engines.append(engine := Engine(model=SMALL, **settings))
-            engine.asked = lambda: (backend.calls[-1].request, engine.detokenize(backend.calls[-1].sequences[0]))
-            return engine
+    def start(**settings):
+        engines.append(engine := backend.engine(**settings))
+        engine.asked = lambda: (backend.calls[-1].request, engine.detokenize(backend.calls[-1].sequences[0]))
+        return engine
 
-        yield start
-        for engine in engines:
-            engine.close()
+    yield start
+    for engine in engines:
+        engine.close()
 
 
 def send(engine, path, body=None, **headers):

@@ -19,9 +19,9 @@ from engine.frontends.apis.openai.calls import read_call
 from engine.frontends.runpod.worker import simple_handler, streaming_handler
 from engine.request.limits import MAX_CHOICES
 from tests.support import bodies
-from tests.support.apis import END, THOUGHT, deployed, written_call
+from tests.support.apis import END, TEXT, THOUGHT, deployed, written_call
 from tests.support.mutation import mutated, share, strict_json
-from tests.support.thinking import Scripted
+from tests.support.scripted import Scripted
 
 NAMES_A_FIELD = re.compile(r".*: .", re.DOTALL)
 # Where the output is only text, a limit that leaves none is an error too.
@@ -140,13 +140,12 @@ def test_fuzz_a_job_is_answered_or_refused_by_name(deployment, job_input):
 )
 def test_fuzz_a_streamed_chat_joins_to_the_whole_one(deployment, parts, fields):
     body = {"messages": [{"role": "user", "content": "Hi"}]} | fields
-    backend = deployment.engine.model.backend
     try:
         deployment.script("".join(parts) + END)
         (whole,) = post(deployment, "/v1/chat/completions", body).json()["choices"]
         events = events_in(post(deployment, "/v1/chat/completions", body | {"stream": True}))
     finally:
-        deployment.engine.model.backend = backend
+        deployment.script(THOUGHT + TEXT + END)
     choices = [choice for event in events for choice in event["choices"]]
     for key in ("content", "reasoning"):
         assert "".join(choice["delta"].get(key) or "" for choice in choices) == (whole["message"].get(key) or "")

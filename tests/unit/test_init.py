@@ -35,7 +35,7 @@ from engine.frontends.init.requirements import PINS_HEADING
 from engine.weights.fetch import prepare
 from tests.support.hub import hub, use_in_this_process
 from tests.support.models import ROOT, SHARED, SMALL, WEATHER, prompt_ids
-from tests.support.thinking import scripted_engines
+from tests.support.thinking import scripted
 
 VERSION = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
 WHEEL = f"cog_spout-{VERSION}-py3-none-any.whl"
@@ -212,6 +212,14 @@ def test_an_ordinary_text_is_shown_in_the_form(folder, text):
     assert inputs_of(folder)["system_prompt"]["default"] == text
 
 
+def set_up_on(backend, folder):
+    names = load(folder)
+    names["SETTINGS"]["make_engine"] = backend.engine
+    predictor = names["Predictor"]()
+    predictor.setup()
+    return predictor
+
+
 def test_any_system_prompt_reaches_the_model_exactly(folder, monkeypatch, caplog):
     """Both from a caller who omits it, and from the form, which sends every default as Cog read it."""
     model = write(folder / "model", checkpoint_files())
@@ -226,8 +234,7 @@ def test_any_system_prompt_reaches_the_model_exactly(folder, monkeypatch, caplog
         create(folder, model, force=True, defaults={"system_prompt": text, "stop": [stop]})
         form = {name: schema["default"] for name, schema in inputs_of(folder).items()}
         assert form["system_prompt"] in (text, None) and form["stop"] in ([stop], None)
-        predictor = load(folder)["Predictor"]()
-        predictor.setup()
+        predictor = set_up_on(backend, folder)
         with predictor.engine:
             for sent in ({}, {name: value for name, value in form.items() if value is not None}):
                 with pytest.raises(StopIteration) as returned:
@@ -236,8 +243,8 @@ def test_any_system_prompt_reaches_the_model_exactly(folder, monkeypatch, caplog
                 assert backend.calls[-1].sequences == [prompt_ids({"system_prompt": text, "prompt": "Hi"})]
                 assert backend.calls[-1].request.stop == [stop]
 
-    with scripted_engines("plain", "Yes<|im_end|>") as backend:
-        check()
+    backend = scripted("plain", "Yes<|im_end|>")
+    check()
     assert "decodes no escape" not in caplog.text
 
 
@@ -477,12 +484,11 @@ def test_the_docs_settings_reach_the_engine_from_the_checkouts_predictor(folder,
     write(folder, {"predict.py": source.encode()})
     assert count == 1 and inputs_of(folder) == inputs_of(ROOT)
     monkeypatch.setattr("engine.frontends.cog.setup.keep_early_cancels", lambda: None)
-    with scripted_engines("plain", "Arr<|im_end|>"):
-        predictor = load(folder)["Predictor"]()
-        predictor.setup()
-        with predictor.engine as engine:
-            assert engine.settings.engine_args == {"enforce_eager": True}
-            assert engine.settings.defaults["system_prompt"] == "You are a pirate. Say 'Arr' often."
+    backend = scripted("plain", "Arr<|im_end|>")
+    predictor = set_up_on(backend, folder)
+    with predictor.engine as engine:
+        assert engine.settings.engine_args == {"enforce_eager": True}
+        assert engine.settings.defaults["system_prompt"] == "You are a pirate. Say 'Arr' often."
 
 
 def test_the_docs_predictor_builds_its_own_prompt_and_changes_the_answer(folder, monkeypatch):
@@ -492,11 +498,10 @@ def test_the_docs_predictor_builds_its_own_prompt_and_changes_the_answer(folder,
     (folder / "predict.py").write_text(head + method)
     assert list(inputs_of(folder)) == ["text", "language", "shout", "max_new_tokens"]
     monkeypatch.setattr("engine.frontends.cog.setup.keep_early_cancels", lambda: None)
-    with scripted_engines("plain", "Hallo<|im_end|>") as backend:
-        predictor = load(folder)["Predictor"]()
-        predictor.setup()
-        with predictor.engine:
-            assert "".join(asyncio.run(predictor.predict(text="Hello", language="German", shout=True))) == "HALLO"
+    backend = scripted("plain", "Hallo<|im_end|>")
+    predictor = set_up_on(backend, folder)
+    with predictor.engine:
+        assert "".join(asyncio.run(predictor.predict(text="Hello", language="German", shout=True))) == "HALLO"
     assert backend.calls[-1].sequences == [prompt_ids({"prompt": "Translate into German:\n\nHello"})]
 
 

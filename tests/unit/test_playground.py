@@ -13,14 +13,14 @@ import httpx
 import pytest
 from playwright.sync_api import Browser, Route, expect
 
-from engine import Engine, EngineError, Request
+from engine import EngineError, Request
 from engine.backend.protocol import DecodeParams, Logprobs, Step
 from tests.support.browser import Playground, chromium, playground, run_copied
-from tests.support.models import SMALL
 from tests.support.pictures import data_url, disc
 from tests.support.processes import wait_for
+from tests.support.scripted import Scripted, current_request
 from tests.support.terminal import serving
-from tests.support.thinking import Scripted, model_of, scripted_engines
+from tests.support.thinking import model_of, scripted
 
 FAMILY = "qwen3"
 KEY = "clé-secrète"
@@ -42,14 +42,14 @@ class Script:
         self.running = 0
 
     async def tokens(self, params: DecodeParams) -> AsyncIterator[Step]:
-        self.requests.append(params.request)
+        self.requests.append(current_request.get())
         encode = model_of(FAMILY).prompter.encode_continuation
         (other,) = encode(" cat")
         self.running += 1
         try:
             for token in encode(f"{self.reply}<|im_end|>")[: params.max_tokens]:
                 entry = Logprobs(token, math.log(0.25), 2, [(other, math.log(0.5))])
-                yield Step([token], [] if params.request.logprobs is None else [entry])
+                yield Step([token], [] if params.sampling.logprobs is None else [entry])
                 if self.failure:
                     raise self.failure
                 while not self.flowing.is_set():
@@ -66,14 +66,14 @@ def browser() -> Iterator[Browser]:
 
 @pytest.fixture
 def script() -> Iterator[Script]:
-    with scripted_engines(FAMILY) as backend:
-        yield Script(backend)
+    backend = scripted(FAMILY)
+    yield Script(backend)
 
 
 @pytest.fixture
 def serve(script: Script) -> Iterator[Serve]:
     with ExitStack() as stack:
-        yield lambda **settings: stack.enter_context(serving(stack.enter_context(Engine(model=SMALL, **settings))))
+        yield lambda **settings: stack.enter_context(serving(stack.enter_context(script.backend.engine(**settings))))
 
 
 @pytest.fixture

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from engine import Request, RequestError, Settings, SetupError
-from engine.backend.protocol import DecodeParams
+from engine.backend.protocol import DecodeParams, Sampling
 from engine.decoding.heal import remove_last_token
 from engine.decoding.vocabulary import Vocabulary
 from engine.model import Model
@@ -128,7 +128,7 @@ def test_refusals(fields, message):
 
 def test_healing_leaves_a_control_token_that_is_not_special():
     sequence = ids(orca(), "Hi<|im_start|>", prompt_template="{prompt}")
-    task = DecodeParams(Request("Hi"), [sequence], 4, 0, 0, orca().end_tokens)
+    task = DecodeParams(Sampling(), [sequence], 4, 0, 0, orca().end_tokens)
     vocabulary = Vocabulary(mistral_tokenizer(chatml=True).backend_tokenizer)
     assert vocabulary.pieces[sequence[-1]] and remove_last_token(task, vocabulary, orca().control_tokens) == (
         task,

@@ -13,7 +13,7 @@ from unittest.mock import patch
 
 import pytest
 
-from engine import Chunk, Engine, EngineError, Request, RequestError, Settings, SetupError, SpoutError, Summary
+from engine import Chunk, EngineError, Request, RequestError, Settings, SetupError, SpoutError, Summary
 from engine.backend.protocol import Step
 from engine.frontends.cli.connect import open_engine
 from engine.frontends.cli.main import main
@@ -26,7 +26,7 @@ from tests.support.models import ONE_CHAT, SMALL, WEATHER
 from tests.support.pictures import disc
 from tests.support.processes import spout, wait_for
 from tests.support.terminal import serving
-from tests.support.thinking import Scripted, model_of, scripted_engines
+from tests.support.thinking import model_of, scripted
 
 TEXT = "Köln has 🦩."
 REPLY = f"<think>\nTwo and two.\n</think>\n\n{TEXT}<|im_end|>"
@@ -36,24 +36,23 @@ ROOT_PAGE = json.dumps({"model": "m", "max_model_len": 8, "status": "ok"}).encod
 
 @pytest.fixture
 def backend():
-    with scripted_engines("smollm3", REPLY) as backend:
-        yield backend
+    return scripted("smollm3", REPLY)
 
 
 @pytest.fixture
 def url(backend):
-    with Engine(model=SMALL) as engine, serving(engine) as url:
+    with backend.engine() as engine, serving(engine) as url:
         yield url
 
 
 @pytest.fixture
-def command(monkeypatch, capsys):
+def command(backend, monkeypatch, capsys):
     def run(*arguments, stdin=""):
         monkeypatch.setattr("engine.frontends.cli.main.show_progress", lambda: None)
         monkeypatch.setattr("sys.argv", ["spout", *map(str, arguments)])
         monkeypatch.setattr("sys.stdin", io.StringIO(stdin))
         with pytest.raises(SystemExit) as end:
-            main()
+            main(backend.engine)
         return end.value.code, *capsys.readouterr()
 
     return run
@@ -146,7 +145,7 @@ def test_json_holds_what_it_does_locally(command, url, reply, flags, key):
                     joined[name] = joined[name] + value if name in joined else value
         return status, joined
 
-    model_of("smollm3").backend = Scripted(model_of("smollm3"), reply)
+    backend.script(reply)
     local = whole("--model", SMALL)
     assert local[1][key] and whole("--url", url) == local
 
@@ -187,7 +186,7 @@ def test_the_clients_defaults_are_sent_and_a_request_overrides_them(url, backend
 def test_many_streams_wait_for_a_small_queue(backend, monkeypatch):
     monkeypatch.setattr("engine.frontends.remote.engine.RETRY_SECONDS", 0.01)
     with (
-        Engine(model=SMALL, max_concurrency=2, max_queue=1) as server,
+        backend.engine(max_concurrency=2, max_queue=1) as server,
         serving(server) as url,
         open_engine(Settings(url=url), max_concurrency=8) as engine,
     ):
@@ -216,7 +215,7 @@ def test_cancelling_and_closing_free_the_server(url, backend):
 
 
 def test_errors_keep_their_kind(backend):
-    with Engine(model=SMALL) as server, serving(server) as url, open_engine(Settings(url=url)) as engine:
+    with backend.engine() as server, serving(server) as url, open_engine(Settings(url=url)) as engine:
         with pytest.raises(ContextLengthError) as overflow:
             list(engine.stream("word " * 5000))
         assert (overflow.value.field, overflow.value.context) == ("prompt", 4096)
@@ -233,7 +232,7 @@ def test_errors_keep_their_kind(backend):
 
 
 def test_the_key(backend, command, monkeypatch):
-    with Engine(model=SMALL, api_key="right") as engine, serving(engine) as url:
+    with backend.engine(api_key="right") as engine, serving(engine) as url:
         assert command("run", "Hi", "--url", url) == (
             1,
             "",

@@ -17,14 +17,14 @@ import replicate
 import uvicorn
 from replicate.exceptions import ModelError, ReplicateError
 
-from engine import Engine
 from engine.frontends.cog import schema as cog_schema
 from engine.frontends.http.app import create_app
 from engine.frontends.http.replicate import api, events, files, runner, store, webhooks
 from tests.support.models import ROOT, SMALL
 from tests.support.pictures import data_url, disc
 from tests.support.processes import run, wait_for
-from tests.support.thinking import scripted_engines
+from tests.support.scripted import current_request
+from tests.support.thinking import scripted
 
 KEY = "test-key"
 TEXT = "data: one\n\n  two 🔦\nevent: done\n"
@@ -36,7 +36,7 @@ WAIT = {"Prefer": "wait"}
 @contextmanager
 def serving(reply=TEXT, **settings):
     with ExitStack() as stack:
-        backend = stack.enter_context(scripted_engines("plain", reply + "<|im_end|>"))
+        backend = scripted("plain", reply + "<|im_end|>")
         script, released = backend.tokens, threading.Event()
 
         async def tokens(params):
@@ -44,13 +44,13 @@ def serving(reply=TEXT, **settings):
                 for _ in range(3):
                     if step := await anext(steps, None):
                         yield step
-                while params.request.prompt == HELD["prompt"] and not released.is_set():
+                while current_request.get().prompt == HELD["prompt"] and not released.is_set():
                     await asyncio.sleep(0.005)
                 async for step in steps:
                     yield step
 
         backend.tokens = tokens
-        engine = stack.enter_context(Engine(model=SMALL, api_key=KEY, **settings))
+        engine = stack.enter_context(backend.engine(api_key=KEY, **settings))
         listener = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
         server = uvicorn.Server(uvicorn.Config(create_app(engine), log_config=None, lifespan="off", ws="none"))
         stack.callback(engine.submit(server.serve([listener])).result, 10)

@@ -8,14 +8,14 @@ import sys
 
 import pytest
 
-from engine import Engine, SetupError
+from engine import SetupError
 from engine.frontends.apis.openai.api import OpenAI
 from engine.frontends.runpod.variables import REFUSED_VARIABLES, worker_vllm_settings
 from engine.frontends.runpod.worker import simple_handler, streaming_handler
 from engine.prompt.chat_template import load_template
 from tests.support.models import SMALL, smol_tokenizer
 from tests.support.runpod_queue import worker
-from tests.support.thinking import scripted_engines
+from tests.support.thinking import scripted
 
 SCRIPTED = [sys.executable, "-m", "benchmarks.scripted"]
 MESSAGES = [{"role": "user", "content": "Hi"}]
@@ -36,7 +36,8 @@ def test_a_result_past_ten_megabytes_fails_once(mode, megabytes):
     each = len(smol_tokenizer().decode([token])) + (mode == "simple with ids") * len(f"{token}, ")
     count = megabytes * 10**6 // each
     job = {"prompt": "Hi", "max_tokens": count}
-    with scripted_engines("plain", [token] * count) as backend, Engine(model=SMALL) as engine:
+    backend = scripted("plain", [token] * count)
+    with backend.engine() as engine:
         backend.context, backend._sizes = 2 * count, [1000] * count
         if mode.startswith("simple"):
             job |= {"return_token_ids": mode != "simple"}
@@ -53,7 +54,8 @@ def test_a_result_past_ten_megabytes_fails_once(mode, megabytes):
 
 def test_a_job_may_name_its_method():
     chat = {"route": "/v1/chat/completions", "body": {"messages": MESSAGES}}
-    with scripted_engines("plain", "Yes<|im_end|>"), Engine(model=SMALL) as engine:
+    backend = scripted("plain", "Yes<|im_end|>")
+    with backend.engine() as engine:
         for method in ("POST", "post", "", None):
             (answer,) = outputs(engine, chat | {"method": method})
             assert answer["choices"][0]["message"]["content"] == "Yes"

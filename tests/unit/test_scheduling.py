@@ -8,11 +8,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from engine import Engine, EngineError, Request
+from engine import EngineError, Request
 from engine.backend.protocol import Step
-from engine.model import Model
 from engine.runtime.scheduling import AdapterQueue, FairQueue
 from tests.support.models import SMALL, smol_tokenizer
+from tests.support.scripted import NotingEngine, current_request
 
 
 @given(st.integers(1, 3), st.lists(st.sampled_from("abc") | st.integers(0, 30), max_size=40))
@@ -52,18 +52,22 @@ class Backend:
 
     def __init__(self):
         self.released = threading.Event()
+        self.tokenizer, self.vocabulary_size = smol_tokenizer(), len(smol_tokenizer())
 
-    def check(self, request):
-        if request.prompt == "stuck in preparing":
+    @property
+    def unsupported(self):
+        """The model reads this in the thread that prepares a request."""
+        if self.engine.last_request.prompt == "stuck in preparing":
             self.released.wait()
+        return {}
 
     async def tokens(self, params):
-        if params.request.prompt == "blocking the loop":
+        if current_request.get().prompt == "blocking the loop":
             self.released.wait()
-        for _ in range(15 if params.request.prompt == "a long prefill" else 0):
+        for _ in range(15 if current_request.get().prompt == "a long prefill" else 0):
             self.progress += 1
             await asyncio.sleep(0.1)
-        if params.request.prompt == "never scheduled":
+        if current_request.get().prompt == "never scheduled":
             await asyncio.Future()
         yield Step([100])
 
@@ -105,14 +109,9 @@ def test_a_batch_gets_no_more_adapters_than_it_holds_and_none_is_passed_over(lim
 
 
 @pytest.fixture
-def engine(monkeypatch):
-    def load(engine, _):
-        model = Model(engine.settings, smol_tokenizer(), len(smol_tokenizer()), ())
-        model.backend = Backend()
-        return model
-
-    monkeypatch.setattr(Engine, "_load", load)
-    with Engine(model=SMALL, stall_timeout=0.75) as engine:
+def engine():
+    with NotingEngine(model=SMALL, stall_timeout=0.75, backend=(backend := Backend())) as engine:
+        backend.engine = engine
         yield engine
 
 

@@ -6,14 +6,13 @@ import subprocess
 
 import pytest
 
-from engine import Engine, RequestError
+from engine import RequestError
 from engine.backend.protocol import Step
 from engine.frontends.terminal.conversation import Conversation
-from tests.support.models import SMALL
 from tests.support.pictures import disc
 from tests.support.processes import SPOUT, environment, spout, wait_for
 from tests.support.terminal import Terminal, serving
-from tests.support.thinking import Scripted, model_of, scripted_engines
+from tests.support.thinking import model_of, scripted
 
 NOTICE = "stdin was not read"
 LINES = "one\n\n\ttwo\n// three"
@@ -21,13 +20,12 @@ LINES = "one\n\n\ttwo\n// three"
 
 @pytest.fixture
 def backend():
-    with scripted_engines("plain", "First.<|im_end|>", "Second.<|im_end|>", "Third.<|im_end|>") as backend:
-        yield backend
+    return scripted("plain", "First.<|im_end|>", "Second.<|im_end|>", "Third.<|im_end|>")
 
 
 @pytest.fixture
 def engine(backend):
-    with Engine(model=SMALL) as engine:
+    with backend.engine() as engine:
         yield engine
 
 
@@ -152,9 +150,9 @@ def test_ctrl_c_frees_the_server_and_a_failure_keeps_the_conversation(url, engin
 
 
 @pytest.mark.parametrize("arguments", [[], ["--mix-prompt", "Ho", "--mix-alpha", "0:1:1"]], ids=["run", "sweep"])
-def test_an_answer_cannot_command_the_terminal(url, arguments):
+def test_an_answer_cannot_command_the_terminal(url, backend, arguments):
     answer = "a\x1b[2Jb\x07\x9bc\rd"
-    model_of("plain").backend = Scripted(model_of("plain"), answer + "<|im_end|>")
+    backend.script(answer + "<|im_end|>")
     with Terminal("run", "Hi", *arguments, url=url) as terminal:
         assert r"a\x1b[2Jb\x07\x9bcd" in terminal.expect("seed")
     assert arguments or spout("run", "Hi", url=url).stdout == answer

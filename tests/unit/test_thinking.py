@@ -10,8 +10,9 @@ from engine import Request, RequestError, SetupError
 from engine.backend.vllm.reasoning import HARMONY, MUSE, choose_thinking_format
 from engine.runtime.stream import join
 from tests.support.models import PERSON_FORMAT, WEATHER, smol_tokenizer
+from tests.support.scripted import Scripted
 from tests.support.templates import CHATML, byte_tokenizer
-from tests.support.thinking import FAMILIES, Scripted, ask, model_of, reply_chunks, tokenizer_of
+from tests.support.thinking import FAMILIES, ask, model_of, reply_chunks, tokenizer_of
 
 every_family = pytest.mark.parametrize("name", FAMILIES)
 THOUGHT = "Is 1 < 2? A 🦩 would know.\n\nYes."
@@ -147,8 +148,8 @@ def test_a_constraint_begins_after_the_thinking(name, fields):
     answer, calls = ask(name, *replies, sizes=[3] * 20, mix_prompt="Ho", return_token_ids=True, logprobs=1, **fields)
     assert (answer.reasoning, answer.text) == ("Ada is 36.", PERSON)
     thinking, answering = calls
-    assert not (thinking.schema or thinking.request.allowed_token_ids)
-    assert (answering.schema or answering.request.allowed_token_ids) and not answering.written
+    assert not (thinking.schema or thinking.sampling.allowed_token_ids)
+    assert (answering.schema or answering.sampling.allowed_token_ids) and not answering.written
     for half in (0, 1):
         assert added_to_prompt(name, calls, half) == family.opening + "Ada is 36." + family.closing
     assert decode(name, answer.token_ids) == family.reply("Ada is 36.", PERSON)

@@ -8,7 +8,7 @@ import httpx
 import pytest
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
-from engine import Engine, JobQueue, Request, SpoutError
+from engine import JobQueue, Request, SpoutError
 from engine.frontends.apis.openai.api import OpenAI
 from engine.frontends.apis.openai.calls import read_call
 from engine.frontends.apis.openai.shapes import CHAT, COMPLETIONS
@@ -20,7 +20,7 @@ from engine.frontends.cog.schema import openapi_schema
 from engine.frontends.http.app import create_app
 from engine.frontends.runpod.worker import simple_handler, streaming_handler
 from tests.support.models import ROOT, SMALL
-from tests.support.thinking import scripted_engines
+from tests.support.thinking import scripted
 
 REASONING, TEXT = "Two and two.", "It is four."
 TAGGED = f"<think>\n{REASONING}\n</think>\n\n{TEXT}"
@@ -33,13 +33,12 @@ ON = {"enable_thinking": True, "thinking": True}
 
 @pytest.fixture
 def backend():
-    with scripted_engines("smollm3", TAGGED + "<|im_end|>") as backend:
-        yield backend
+    return scripted("smollm3", TAGGED + "<|im_end|>")
 
 
 @pytest.fixture
 def engine(backend):
-    with Engine(model=SMALL) as engine:
+    with backend.engine() as engine:
         yield engine
 
 
@@ -140,7 +139,8 @@ def test_an_unknown_effort_is_named_as_ignored():
 
 @pytest.mark.parametrize(("name", "shown"), [("gpt-oss", "Effort: high"), ("plain", "Hi")])
 def test_an_effort_reaches_the_template_and_does_no_harm_to_a_model_that_does_not_think(name, shown):
-    with scripted_engines(name, "Yes") as backend, Engine(model=SMALL) as engine:
+    backend = scripted(name, "Yes")
+    with backend.engine() as engine:
         assert post(engine, CHAT, HI | {"reasoning_effort": "high"})["choices"][0]["message"]["content"] == "Yes"
         assert shown in engine.detokenize(backend.calls[0].sequences[0])
 
@@ -192,7 +192,7 @@ def spout(backend, monkeypatch, capsys):
         monkeypatch.setattr("sys.argv", ["spout", *arguments, "--model", SMALL])
         monkeypatch.setattr("sys.stdin", io.StringIO(stdin))
         with pytest.raises(SystemExit, match="^0$"):
-            main()
+            main(backend.engine)
         return capsys.readouterr()
 
     return run

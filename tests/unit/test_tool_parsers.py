@@ -15,6 +15,7 @@ from engine.model import Model
 from engine.prompt.chat_template import ChatTemplate
 from engine.runtime.stream import join
 from tests.support.models import ROOT, SMALL
+from tests.support.scripted import Scripted
 from tests.support.templates import (
     CHATML,
     HERMES,
@@ -24,7 +25,7 @@ from tests.support.templates import (
     hub_tokenizer,
     writing_calls,
 )
-from tests.support.thinking import Scripted, reply_chunks
+from tests.support.thinking import reply_chunks
 
 pytestmark = pytest.mark.each_vllm
 

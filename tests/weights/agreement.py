@@ -31,7 +31,7 @@ def start(folder, engine_args=None, **settings):
 
 
 def linear_kernels(engine):
-    return engine.submit(engine.model.backend.describe()).result()["linear_kernels"]
+    return engine.describe()["linear_kernels"]
 
 
 def largest_error(engine, reference):

@@ -55,7 +55,7 @@ def test_longrope_gets_as_much_of_its_long_context_as_fits(tmp_path):
     model = write_tiny("phi3", tmp_path, rope_parameters=rope | {"original_max_position_embeddings": 64}, **lengths)
     ids = list(range(500, 600))
     with Engine(model=tmp_path, dtype="float32", engine_args={"kv_cache_memory_bytes": 2**22}) as engine:
-        assert 1024 < engine.model.backend.context <= 2048
+        assert 1024 < engine.info.context <= 2048
         assert logprob_error(engine, ids, model(torch.tensor([ids])).logits[0, -1].log_softmax(-1).detach()) < 0.002
 
 

@@ -1,7 +1,7 @@
 """vLLM's `AsyncLLM`, reduced to what decoding needs, with a heartbeat."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Callable, Iterable, Sequence
+from collections.abc import AsyncGenerator, Callable, Iterable, Mapping, Sequence
 from contextlib import aclosing, suppress
 from hashlib import sha256
 from itertools import count
@@ -16,11 +16,20 @@ from vllm.sampling_params import RequestOutputKind, StructuredOutputsParams
 from vllm.v1.engine.exceptions import EngineDeadError
 
 from ...request.errors import EngineError, RequestError
-from ...request.fields import Request
 from ...request.types import Json
 from ...runtime.processes import fatal_signal, kill_with_descendants
 from ...weights.adapters import Adapter, AdapterError
-from ..protocol import Constraint, DecodeParams, Grammar, Logprobs, PlacedImages, PromptImage, Step
+from ..protocol import (
+    Constraint,
+    DecodeParams,
+    Grammar,
+    Logprobs,
+    NoRoomForMix,
+    PlacedImages,
+    PromptImage,
+    Sampling,
+    Step,
+)
 from . import images as vision
 from .grammar import GrammarCompiler
 from .logprobs import read_logprobs
@@ -54,23 +63,15 @@ class VllmBackend:
         self.metrics = AnswerMetrics() if llm.logger_manager else None
         self.progress = 0
         self.processes = list(processes)
-        self._vocabulary_size: int = llm.model_config.get_vocab_size()
+        self.unsupported = _unsupported_fields(llm.vllm_config)
+        self.tokenizer = llm.tokenizer
+        self.vocabulary_size: int = llm.model_config.get_vocab_size()
         self._grammars = GrammarCompiler(llm.tokenizer)
         self._log = log
         self._ids = count()
         self._loadable: set[int] = set()  # The ids of adapters that vLLM has loaded once.
         self._cause = ""
         self._heartbeat = asyncio.create_task(self._watch(stall_timeout, on_failure))
-
-    def check(self, request: Request) -> None:
-        if request.image_sources and not self.takes_images:
-            raise RequestError("images", f"can't be used: {self.llm.model_config.served_model_name} takes only text")
-        parallel = self.llm.vllm_config.parallel_config
-        if parallel.data_parallel_size_local < parallel.data_parallel_size or parallel.data_parallel_backend == "ray":
-            beside_drafts = ("min_p", "logit_bias") if self.llm.vllm_config.speculative_config else ()
-            for field in (*_NEED_OUR_SCHEDULER, *beside_drafts):
-                if getattr(request, field):
-                    raise RequestError(field, "can't be served with data-parallel ranks on other nodes, or under Ray")
 
     async def compile_grammar(self, constraint: Constraint, answer_prefix: str) -> Grammar:
         return await self._grammars.compile(constraint, answer_prefix)
@@ -93,7 +94,7 @@ class VllmBackend:
         self._loadable.add(adapter.id)
 
     async def tokens(self, params: DecodeParams) -> AsyncGenerator[Step, None]:
-        request, began = params.request, bool(params.written)
+        began = bool(params.written)
         async with aclosing(self._generate(params, self._params(params))) as outputs:
             async for result in outputs:
                 output = result.outputs[0]
@@ -107,11 +108,10 @@ class VllmBackend:
                     began = True
                     yield Step(
                         output.token_ids,
-                        read_logprobs(output.logprobs, request.logprobs or 0) if output.logprobs else (),
+                        read_logprobs(output.logprobs, params.sampling.logprobs or 0) if output.logprobs else (),
                     )
-        if not began and request.mixes:
-            field = "mix_system_prompt" if request.mix_prompt is None else "mix_prompt"
-            raise RequestError(field, "makes a second prompt that doesn't fit in the KV cache beside the first")
+        if not began and len(params.sequences) > 1:
+            raise NoRoomForMix
 
     async def prompt_logprobs(self, params: DecodeParams, count: int) -> list[Logprobs]:
         fixed = {"temperature": 0, "flat_logprobs": True, "detokenize": False, "skip_clone": True}
@@ -126,9 +126,9 @@ class VllmBackend:
     async def warm_up(self, adapters: Sequence[Adapter] = ()) -> None:
         for adapter in adapters:
             await self.load_adapter(adapter)
-        request = Request("Hello")  # For its default sampling.
+        sampling = Sampling(temperature=0.8, top_p=0.95, top_k=50)  # Each of these has a kernel to compile.
         async for _ in self.tokens(
-            DecodeParams(request, [[0]], 2, 0, 0, frozenset(), adapter=next(iter(adapters), None))
+            DecodeParams(sampling, [[0]], 2, 0, 0, frozenset(), adapter=next(iter(adapters), None))
         ):
             pass
 
@@ -175,26 +175,28 @@ class VllmBackend:
         self._log.close()
 
     def _params(self, params: DecodeParams) -> SamplingParams:
-        request, constraint = params.request, params.schema and params.schema.constraint
-        top_k = request.top_k if 0 < request.top_k < self._vocabulary_size else self._vocabulary_size
+        sampling, constraint = params.sampling, params.schema and params.schema.constraint
+        top_k = sampling.top_k if 0 < sampling.top_k < self.vocabulary_size else self.vocabulary_size
         # XTC follows these three, so it applies them itself.
-        truncation = {} if request.xtc_probability else {"top_k": top_k, "top_p": request.top_p, "min_p": request.min_p}
+        truncation = (
+            {} if sampling.xtc_probability else {"top_k": top_k, "top_p": sampling.top_p, "min_p": sampling.min_p}
+        )
         return SamplingParams(
             max_tokens=params.max_tokens,
             min_tokens=params.min_tokens,
-            temperature=request.temperature,
+            temperature=sampling.temperature,
             **truncation,
             extra_args=extra_args(params, top_k),
-            presence_penalty=request.presence_penalty,
-            frequency_penalty=request.frequency_penalty,
-            repetition_penalty=request.repetition_penalty,
+            presence_penalty=sampling.presence_penalty,
+            frequency_penalty=sampling.frequency_penalty,
+            repetition_penalty=sampling.repetition_penalty,
             seed=params.seed,
             stop_token_ids=sorted(params.end_tokens),
             structured_outputs=StructuredOutputsParams(**{constraint.kind: constraint.value}) if constraint else None,
-            ignore_eos=request.ignore_eos,
-            logit_bias=request.logit_bias or None,
-            allowed_token_ids=request.allowed_token_ids or None,
-            logprobs=request.logprobs,
+            ignore_eos=sampling.ignore_eos,
+            logit_bias=dict(sampling.logit_bias or {}) or None,
+            allowed_token_ids=list(sampling.allowed_token_ids or ()) or None,
+            logprobs=sampling.logprobs,
             flat_logprobs=True,
             detokenize=False,
             output_kind=RequestOutputKind.DELTA,
@@ -202,7 +204,7 @@ class VllmBackend:
         )
 
     async def _generate(self, params: DecodeParams, sampling: SamplingParams) -> AsyncGenerator[Any, None]:
-        cache_salt, lora = params.request.cache_salt, params.adapter and _lora_request(params.adapter)
+        cache_salt, lora = params.cache_salt, params.adapter and _lora_request(params.adapter)
         # A digest, as vLLM limits a salt's length and characters.
         prompt = tokens_input(
             params.sequences[0], cache_salt=sha256(cache_salt.encode()).hexdigest() if cache_salt else None
@@ -251,3 +253,11 @@ class VllmBackend:
 def _lora_request(adapter: Adapter) -> LoRARequest:
     # The prefix cache tells adapters apart by name, and one that is downloaded again may have changed.
     return LoRARequest(f"{adapter.name}#{adapter.id}", adapter.id, str(adapter.folder))
+
+
+def _unsupported_fields(config: Any) -> Mapping[str, str]:
+    parallel = config.parallel_config
+    if parallel.data_parallel_size_local == parallel.data_parallel_size and parallel.data_parallel_backend != "ray":
+        return {}
+    fields = (*_NEED_OUR_SCHEDULER, *(("min_p", "logit_bias") if config.speculative_config else ()))
+    return dict.fromkeys(fields, "can't be served with data-parallel ranks on other nodes, or under Ray")

@@ -7,7 +7,7 @@ import signal
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import TextIO
 from urllib.parse import urlsplit
@@ -17,28 +17,30 @@ from tqdm import tqdm
 from ...request.errors import EngineError, RequestError
 from ...request.types import Json
 from ...settings import Settings
-from ..cli.connect import open_engine
 from ..terminal.reading import open_input
 from .journal import Journal, writing
 from .lines import Line, LineReader, say
 from .rows import Row, read_rows
 from .runner import Stopped, StopSignals, Streamer, answer_lines
 
+_OpenEngine = Callable[[Settings], AbstractContextManager[Streamer]]
 # The settings that decide the answers. The others may change between runs, as after running out of memory.
 _MODEL_SETTINGS = {"dtype", "quantization", "template", "tool_parser", "reasoning_parser", "base_model", "loras"}
 
 
-def run_batch(settings: Settings, defaults: Json, name: str, output: str | None = None) -> int:
+def run_batch(
+    open_engine: _OpenEngine, settings: Settings, defaults: Json, name: str, output: str | None = None
+) -> int:
     """Flags are defaults for every line. The exit status is 1 if any line failed, or 128 plus a stopping signal."""
     reader = LineReader(settings, defaults)
     with open_input(name, "batch") as file:
         try:
             if output is None or output == "-":
-                failed, total = _Batch(settings, reader, file, name).to_stdout()
+                failed, total = _Batch(open_engine, settings, reader, file, name).to_stdout()
             else:
                 path = _output_path(output, file)
                 with _rereadable(file, path.parent) as copy:
-                    batch = _Batch(settings, reader, copy, name)
+                    batch = _Batch(open_engine, settings, reader, copy, name)
                     with Journal(path) as journal:
                         failed, total = batch.to_journal(journal)
         except Stopped as stop:
@@ -60,7 +62,10 @@ def records(engine: Streamer, file: TextIO, defaults: Json) -> Iterator[Json]:
 class _Batch:
     """One run over an input. Each way out returns how many lines failed, and how many there are."""
 
-    def __init__(self, settings: Settings, reader: LineReader, file: TextIO, name: str) -> None:
+    def __init__(
+        self, open_engine: _OpenEngine, settings: Settings, reader: LineReader, file: TextIO, name: str
+    ) -> None:
+        self._open_engine = open_engine
         self._settings, self._reader, self._file, self._name = settings, reader, file, name
         self._start = file.tell() if file.seekable() else None
         self._total = None if self._start is None else sum(1 for _ in self._rows())
@@ -103,7 +108,7 @@ class _Batch:
             needs_model = self._start is None or any(read(row).requests for row in rows())
             lines: Iterator[Line] = map(read, rows())
             if needs_model:
-                stack.enter_context(engine := open_engine(self._settings))
+                engine = stack.enter_context(self._open_engine(self._settings))
                 signals = StopSignals()
                 stack.enter_context(signals.caught())  # Only now, so that vLLM's forked core doesn't inherit them.
                 lines = stack.enter_context(closing(answer_lines(engine, lines, in_order, signals)))

@@ -9,7 +9,7 @@ from functools import partial
 from importlib.metadata import distributions
 
 from ...core import Engine
-from ...model import describe_hardware
+from ...info import describe_hardware
 from ...request.errors import SetupError, SpoutError
 from ...request.types import Json
 from ...settings import Settings
@@ -57,7 +57,7 @@ def _fill(report: Json, settings: Settings) -> None:
         return
     with engines[0] as engine:
         record("startup_seconds", engine.startup_phases)
-        attempt("worker", lambda: record("engine", engine.submit(engine.model.backend.describe()).result()))
+        attempt("worker", lambda: record("engine", engine.describe()))
         for name, probe in PROBES.items():
             attempt(name, partial(probe, engine))
         attempt("speed", lambda: record("tokens_per_second", measure_speed(engine)))

@@ -6,9 +6,11 @@ import re
 import sys
 from collections.abc import Iterable
 from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+from ...core import Engine, MakeEngine
 from ...request.defaults import DEFAULTABLE, JSON_FIELDS, STRING_LISTS, from_text
 from ...request.errors import RequestError, SpoutError
 from ...request.fields import ALIASES, Request
@@ -18,6 +20,7 @@ from ..image_user import leave_root
 from ..lifecycle import show_progress
 from ..terminal.printer import notify
 from ..terminal.reading import join_stdin, noting_unread_stdin, read_json, read_prompt
+from .connect import OpenEngine, open_engine
 from .version import describe_versions
 
 _DEPLOYING = ("cog", "serve", "runpod", "init")
@@ -131,7 +134,7 @@ def _image_source(text: str) -> str | Path:
     return path
 
 
-def _dispatch(arguments: argparse.Namespace, for_runpod: list[str]) -> int:
+def _dispatch(arguments: argparse.Namespace, for_runpod: list[str], make_engine: MakeEngine) -> int:
     """Each command is imported only when it runs, which keeps `--help` instant."""
     flags = _given(arguments, Settings.model_fields)
     if arguments.url and arguments.command not in ("run", "chat"):
@@ -147,7 +150,7 @@ def _dispatch(arguments: argparse.Namespace, for_runpod: list[str]) -> int:
         from ..runpod.worker import work
 
         leave_root(worker_vllm_settings(flags))
-        return work(flags, arguments.stream, for_runpod)
+        return work(flags, arguments.stream, for_runpod, make_engine)
     if arguments.command == "cog":
         from ..cog.server import serve_cog
 
@@ -159,7 +162,7 @@ def _dispatch(arguments: argparse.Namespace, for_runpod: list[str]) -> int:
     if arguments.command == "serve":
         from ..http.server import serve
 
-        return serve(settings, arguments.host, arguments.port)
+        return serve(make_engine, settings, arguments.host, arguments.port)
     if arguments.command == "fetch":
         from ...weights.fetch import prepare
 
@@ -170,11 +173,11 @@ def _dispatch(arguments: argparse.Namespace, for_runpod: list[str]) -> int:
         from .check import check
 
         return check(settings, arguments.output)
-    fields = _request_fields(arguments)
+    fields, connect = _request_fields(arguments), partial(open_engine, make_engine=make_engine)
     if arguments.command == "chat":
         from .chat import chat
 
-        return chat(settings, fields, arguments.history)
+        return chat(connect, settings, fields, arguments.history)
     if arguments.text is not None and (arguments.batch or ("prompt" in fields and arguments.text != "-")):
         raise RequestError(
             "prompt", f"is given both as an argument and by {'--batch' if arguments.batch else '--prompt'}"
@@ -182,13 +185,13 @@ def _dispatch(arguments: argparse.Namespace, for_runpod: list[str]) -> int:
     if arguments.batch:
         from ..batch.run import run_batch
 
-        return run_batch(settings, fields, arguments.batch, arguments.output)
+        return run_batch(connect, settings, fields, arguments.batch, arguments.output)
     if arguments.output is not None:
         raise RequestError("output", "needs --batch. To keep one answer, redirect stdout")
-    return _answer(arguments, settings, fields)
+    return _answer(connect, arguments, settings, fields)
 
 
-def _answer(arguments: argparse.Namespace, settings: Settings, fields: Json) -> int:
+def _answer(connect: OpenEngine, arguments: argparse.Namespace, settings: Settings, fields: Json) -> int:
     from .run import run
     from .sweep import sweep
 
@@ -199,10 +202,10 @@ def _answer(arguments: argparse.Namespace, settings: Settings, fields: Json) -> 
     command = sweep if ":" in fields.get("mix_alpha", "") else run
     reads_stdin = "-" in (arguments.text, arguments.stdin) or Path("/dev/stdin") in fields.get("images", ())
     with nullcontext() if reads_stdin else noting_unread_stdin():
-        return command(settings, fields | {"prompt": prompt}, arguments.json)
+        return command(connect, settings, fields | {"prompt": prompt}, arguments.json)
 
 
-def main() -> None:
+def main(make_engine: MakeEngine = Engine) -> None:
     parser = build_parser()
     arguments, rest = parser.parse_known_args()
     if arguments.command == "run" and rest == ["-"]:  # argparse misses a positional that a flag parts from the first.
@@ -213,7 +216,7 @@ def main() -> None:
     show_progress()
     sys.stdout.reconfigure(encoding="utf-8")  # type: ignore[union-attr]  # An answer can hold any character.
     try:
-        sys.exit(_dispatch(arguments, rest))
+        sys.exit(_dispatch(arguments, rest, make_engine))
     except SpoutError as error:
         notify(error)
         sys.exit(2 if isinstance(error, RequestError) else 1)

@@ -111,7 +111,7 @@ def batching(engine: Engine) -> None:
 
 
 def cancelling(engine: Engine) -> None:
-    tokens = min(1000, engine.context // 2)
+    tokens = min(1000, engine.info.context // 2)
     for fields in ({}, {"mix_prompt": _prompt(COLOURS)}):
         chunks = iter(engine.stream(_request(_prompt(DAYS), min_tokens=tokens, max_new_tokens=tokens, **fields)))
         next(chunks)

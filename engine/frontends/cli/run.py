@@ -8,10 +8,10 @@ from ...request.outputs import Summary
 from ...request.types import Json
 from ...settings import Settings
 from ..terminal.printer import ReplyPrinter
-from .connect import open_engine
+from .connect import OpenEngine
 
 
-def run(settings: Settings, fields: Json, as_json: bool) -> int:
+def run(open_engine: OpenEngine, settings: Settings, fields: Json, as_json: bool) -> int:
     request = build_request(fields, settings.defaults)
     as_json = as_json or request.wants_token_details
     # Compiling and capturing CUDA graphs takes longer than one answer gains from them.

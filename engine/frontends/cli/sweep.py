@@ -15,7 +15,7 @@ from ...request.types import Json
 from ...runtime.stream import join
 from ...settings import SLOTS_PER_MIX, Settings
 from ..terminal.printer import displayable
-from .connect import open_engine
+from .connect import OpenEngine
 
 MAX_SWEEP = 64
 _MIN_COLUMN = 24
@@ -34,7 +34,7 @@ def parse_sweep(text: str) -> list[float]:
     raise RequestError("mix_alpha", f"a sweep is START:STOP:STEP, like -0.4:1.4:0.2, of at most {MAX_SWEEP} values")
 
 
-def sweep(settings: Settings, fields: Json, as_json: bool) -> int:
+def sweep(open_engine: OpenEngine, settings: Settings, fields: Json, as_json: bool) -> int:
     alphas = parse_sweep(fields["mix_alpha"])
     seed = settle_seed(Request("-", seed=fields.get("seed", settings.defaults.get("seed"))).seed)
     requests = [build_request(fields | {"mix_alpha": alpha, "seed": seed}, settings.defaults) for alpha in alphas]

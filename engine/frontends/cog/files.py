@@ -14,5 +14,5 @@ def guard_image_urls(predict: Callable[..., Any], engine: Engine) -> None:
     reach Spout, which applies its own rules. This can go once Cog can limit what it fetches.
     """
     annotations = inspect.unwrap(predict).__annotations__
-    if "images" in annotations and (engine.settings.allowed_hosts or not engine.model.backend.takes_images):
+    if "images" in annotations and (engine.settings.allowed_hosts or not engine.info.takes_images):
         annotations["images"] = list[str] | None

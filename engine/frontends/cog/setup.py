@@ -12,7 +12,7 @@ from typing import Any
 import coglet
 from cog.input import FieldInfo
 
-from ...core import Engine
+from ...core import Engine, MakeEngine
 from ...request.defaults import DEFAULTABLE, JSON_FIELDS, from_text
 from ...request.errors import EngineError
 from ...request.fields import ALIASES
@@ -29,7 +29,7 @@ from .translation import input_default
 _SERVERS_STDERR = 101  # The descriptor at which coglet 0.23's worker keeps it.
 
 
-def set_up(predictor: Any, weights: object = None, **values: Any) -> Engine:
+def set_up(predictor: Any, weights: object = None, make_engine: MakeEngine = Engine, **values: Any) -> Engine:
     """Load and warm the engine. `values` are settings and defaults for requests.
 
     `SPOUT_` variables come first, then `weights` (COG_WEIGHTS) for the model, then `values`, and then the defaults of
@@ -47,7 +47,7 @@ def set_up(predictor: Any, weights: object = None, **values: Any) -> Engine:
     configure_hub()  # `hub_cache` can import huggingface_hub.
     atexit.register(make_baked_files_readable, settings.hub_cache)  # For the kernels of later predictions.
     try:
-        engine = Engine(settings)
+        engine = make_engine(settings)
     finally:
         make_baked_files_readable(settings.hub_cache)
     _use_defaults(predict, engine.settings.defaults)

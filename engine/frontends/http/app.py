@@ -143,7 +143,7 @@ def create_app(engine: Engine) -> fastapi.FastAPI:
         """The model and its status. A browser is sent to the playground."""
         if _is_browser_at_root(request.scope):
             return RedirectResponse("playground", headers={"Vary": "Accept"})
-        about = {"model": engine.model.name, "max_model_len": engine.context}
+        about = {"model": engine.info.name, "max_model_len": engine.info.context}
         return json_response(about | status() | {"active_requests": engine.active_requests})
 
     @app.head("/health", include_in_schema=False)
@@ -155,7 +155,7 @@ def create_app(engine: Engine) -> fastapi.FastAPI:
     @app.get("/metrics")
     async def metrics() -> Response:
         """vLLM's metrics, for Prometheus."""
-        return Response(generate_latest(engine.model.metrics or REGISTRY), media_type=CONTENT_TYPE_LATEST)
+        return Response(generate_latest(engine.metrics or REGISTRY), media_type=CONTENT_TYPE_LATEST)
 
     for front_end in (responses, anthropic, replicate, playground):
         front_end.add_routes(app, engine, exchange)

@@ -5,7 +5,7 @@ import time
 from concurrent.futures import wait
 from importlib import import_module
 
-from ...core import Engine
+from ...core import MakeEngine
 from ...request.errors import EngineError
 from ...settings import Settings
 from ..lifecycle import LAST_WORDS_SECONDS, stop_requested
@@ -19,9 +19,9 @@ def _import_server() -> None:
         import_module(name, __package__)
 
 
-def serve(settings: Settings, host: str, port: int) -> int:
+def serve(make_engine: MakeEngine, settings: Settings, host: str, port: int) -> int:
     listener = bind(host, port, None if settings.api_key else "Set SPOUT_API_KEY to ask for a key.")
-    with listener, Engine(settings, metrics=True, while_loading=_import_server) as engine:
+    with listener, make_engine(settings, metrics=True, while_loading=_import_server) as engine:
         import uvicorn
 
         from .app import create_app

@@ -16,7 +16,7 @@ from contextlib import aclosing, chdir, contextmanager
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from ...core import Engine
+from ...core import Engine, MakeEngine
 from ...request.errors import EngineError, SetupError, SpoutError
 from ...request.outputs import as_text
 from ...request.types import Json
@@ -127,7 +127,7 @@ def _check_result(size: int) -> None:
         raise SpoutError("The result is past RunPod's limit of 10 MB. Ask for fewer tokens, answers or logprobs.")
 
 
-def work(flags: Json, stream: bool, sdk_arguments: list[str]) -> int:
+def work(flags: Json, stream: bool, sdk_arguments: list[str], make_engine: MakeEngine = Engine) -> int:
     for name, value in _SDK_DEFAULTS.items():
         os.environ.setdefault(name, value)
     settings = worker_vllm_settings(flags)
@@ -135,7 +135,7 @@ def work(flags: Json, stream: bool, sdk_arguments: list[str]) -> int:
         raise SetupError(
             """There is no RunPod queue here. To try one job: --test_input '{"input": {"prompt": "Hi"}}'"""
         )
-    with Engine(settings) as engine, TemporaryDirectory(prefix="spout-", ignore_cleanup_errors=True) as state:
+    with make_engine(settings) as engine, TemporaryDirectory(prefix="spout-", ignore_cleanup_errors=True) as state:
         # The SDK lists its jobs in a file, in the folder where it is imported. Workers on one volume would take each
         # other's jobs, or a killed worker's, for their own. This can go with runpod 1.10.1, which needs a newer
         # FastAPI than vLLM allows.

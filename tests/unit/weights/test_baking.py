@@ -15,7 +15,7 @@ from engine.weights.baking import make_baked_files_readable
 from engine.weights.fetch import prepare
 from tests.support.models import SMALL
 from tests.support.repositories import exl2_files, write_files
-from tests.support.thinking import scripted_engines
+from tests.support.thinking import scripted
 
 
 class Predictor:
@@ -58,15 +58,15 @@ def test_fetched_and_converted_weights(cache, tiny_hub):
 
 def test_kernels_of_the_set_up_and_of_the_prediction(cache):
     predictor = Predictor()
-    with scripted_engines("plain", "Woof.<|im_end|>"):
-        compile_kernels(cache, "set-up")
-        predictor.engine = set_up(predictor, model=SMALL, cache_dir=cache, log="off")
-        with predictor.engine:
-            assert unreadable(cache) == []
-            output = asyncio.run(predictor.predict("Hi"))
-            compile_kernels(cache, "prediction")
-            assert "".join(output) == "Woof."
-            assert unreadable(cache) == []
+    backend = scripted("plain", "Woof.<|im_end|>")
+    compile_kernels(cache, "set-up")
+    predictor.engine = set_up(predictor, make_engine=backend.engine, model=SMALL, cache_dir=cache, log="off")
+    with predictor.engine:
+        assert unreadable(cache) == []
+        output = asyncio.run(predictor.predict("Hi"))
+        compile_kernels(cache, "prediction")
+        assert "".join(output) == "Woof."
+        assert unreadable(cache) == []
 
 
 def test_kernels_of_a_set_up_that_failed(cache, monkeypatch):

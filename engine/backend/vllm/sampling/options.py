@@ -77,7 +77,7 @@ class StepPlan(NamedTuple):
 
 def extra_args(params: DecodeParams, top_k: int) -> Json | None:
     """For `SamplingParams`. A request that needs none of this has none, and costs the engine nothing."""
-    request = params.request
+    sampling = params.sampling
     values: Json = {
         "written": list(params.written),
         "grammar_prefix": params.schema and params.schema.prefix,
@@ -85,20 +85,19 @@ def extra_args(params: DecodeParams, top_k: int) -> Json | None:
         "later_mask": _pack(params.later_tokens),
     }
     if len(params.sequences) > 1:
-        values |= {"second_prompt": params.sequences[1], "alpha": request.mix_alpha}
+        values |= {"second_prompt": params.sequences[1], "alpha": sampling.mix_alpha}
         values["second_image_offsets"] = [span.start for images in params.images[1:] for span in images.spans]
-    if request.dry_multiplier:
-        values["dry"] = request.dry_multiplier, request.dry_base, request.dry_allowed_length
+    if sampling.dry_multiplier:
+        values["dry"] = sampling.dry_multiplier, sampling.dry_base, sampling.dry_allowed_length
         values["dry_breakers"] = _pack(params.dry_breakers)
-    if request.xtc_probability:
+    if sampling.xtc_probability:
         # Greedy decoding has no probabilities, so XTC takes the model's own. vLLM's least temperature is 0.01.
-        temperature = max(request.temperature, 0.01) if request.temperature else 1
-        values["xtc"] = request.xtc_probability, request.xtc_threshold
-        values |= {"seed": params.seed, "truncation": (temperature, top_k, request.top_p, request.min_p)}
+        temperature = max(sampling.temperature, 0.01) if sampling.temperature else 1
+        values["xtc"] = sampling.xtc_probability, sampling.xtc_threshold
+        values |= {"seed": params.seed, "truncation": (temperature, top_k, sampling.top_p, sampling.min_p)}
     values = {name: value for name, value in values.items() if value}
     extra: Json = {KEY: values} if values else {}
-    # What follows a banned string is thrown away, so the sooner it is seen the better.
-    if params.interval and request.logprobs is None and not request.banned_strings:
+    if params.interval and sampling.logprobs is None:
         extra[INTERVAL_KEY] = min(params.interval, _LONGEST_INTERVAL)
     return extra or None
 

@@ -55,9 +55,9 @@ class OpenAI:
             routes = f"{CHAT}, {COMPLETIONS}, /v1/responses, /v1/messages, {MODELS}, {TOKENIZE} or {DETOKENIZE}"
             raise RequestError("route", f"should be {routes}")
         if route == TOKENIZE and body.get("prompt") == "":  # No `Request` has an empty prompt.
-            return self._tokenized(engine.model.prompter.encode("", body.get("add_special_tokens") is not False), True)
+            return self._tokenized(engine.info.empty_prompt(body.get("add_special_tokens") is not False), True)
         chat = route == CHAT or (route == TOKENIZE and bool(body.get("messages")))
-        read = partial(read_call, body, chat, self._accepted, engine.model.adapters.offers, engine.settings.defaults)
+        read = partial(read_call, body, chat, self._accepted, engine.info.offers_adapter, engine.settings.defaults)
         call = await engine.run_in_thread(read, size)
         on_ignored(call.ignored)
         if route == TOKENIZE:
@@ -81,23 +81,23 @@ class OpenAI:
 
     def _prompt_texts(self, call: CompletionCall) -> list[str]:
         for request in call.requests:
-            self._engine.model.check_token_ids("prompt", request.prompt_token_ids or ())
+            self._engine.info.check_token_ids("prompt", request.prompt_token_ids or ())
         return [
             request.prompt or self._engine.detokenize(request.prompt_token_ids or (), request.skip_special_tokens)
             for request in call.requests
         ]
 
     def _model_cards(self) -> dict[str, Json]:
-        card, adapters = self._model_card(), self._engine.model.adapters
-        names = [name for name, adapter in adapters.own.items() if adapter is not adapters.default]
+        card, info = self._model_card(), self._engine.info
+        names = [name for name in info.adapters if name != info.default_adapter]
         return {self._name: card} | {name: card | {"id": name, "root": name, "parent": self._name} for name in names}
 
     def _model_card(self) -> Json:
         card = {"id": self._name, "object": "model", "created": self._created, "owned_by": "spout"}
         return card | {
-            "root": self._engine.model.name,
+            "root": self._engine.info.name,
             "parent": None,
-            "max_model_len": self._engine.context,
+            "max_model_len": self._engine.info.context,
             "permission": [],
         }
 
@@ -108,11 +108,16 @@ class OpenAI:
         return await self._engine.run_in_thread(partial(self._tokenized, tokens, call.options.return_token_strs), size)
 
     def _tokenized(self, tokens: list[int], with_strings: bool) -> Json:
-        strings = self._engine.model.tokenizer.convert_ids_to_tokens(tokens) if with_strings else None
-        return {"count": len(tokens), "max_model_len": self._engine.context, "tokens": tokens, "token_strs": strings}
+        strings = self._engine.info.token_strings(tokens) if with_strings else None
+        return {
+            "count": len(tokens),
+            "max_model_len": self._engine.info.context,
+            "tokens": tokens,
+            "token_strs": strings,
+        }
 
     def _detokenize(self, body: Json) -> Json:
-        if not self._engine.model.adapters.offers(str(body.get("model"))):
+        if not self._engine.info.offers_adapter(str(body.get("model"))):
             check_model(body.get("model"), self._accepted)
         try:
             return {"prompt": self._engine.detokenize(_TOKENS.validate_python(body.get("tokens")))}

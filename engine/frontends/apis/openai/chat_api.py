@@ -102,7 +102,7 @@ class ChatAPI(ABC):
         engine, settings = self._engine, self._engine.settings
         name = settings.served_name or settings.public_name
         # The limits apply to the chat's form, where images are known from text and old reasoning is gone.
-        call = read_call(self.to_chat(body), True, name, engine.model.adapters.offers, settings.defaults)
+        call = read_call(self.to_chat(body), True, name, engine.info.offers_adapter, settings.defaults)
         if call.options.n != 1:
             raise RequestError("n", "should be 1, as this API has one answer; /v1/chat/completions gives several")
         return call

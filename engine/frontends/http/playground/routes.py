@@ -65,10 +65,10 @@ def add_routes(app: fastapi.FastAPI, engine: Engine, exchange: MakeExchange) -> 
     async def model() -> Response:
         about = {
             "name": engine.settings.public_name,
-            "context": engine.context,
-            "takes_images": engine.model.backend.takes_images,
-            "thinks": engine.model.prompter.thinking.format is not None,
-            "adapters": list(engine.model.adapters.own),
+            "context": engine.info.context,
+            "takes_images": engine.info.takes_images,
+            "thinks": engine.info.thinks,
+            "adapters": engine.info.adapters,
             "takes_other_adapters": bool(engine.settings.lora_sources),
             "needs_key": bool(engine.settings.api_key),
             "fields": _fields(app, engine.settings.defaults),
@@ -78,9 +78,9 @@ def add_routes(app: fastapi.FastAPI, engine: Engine, exchange: MakeExchange) -> 
     @app.get(PAGE + "/tokens/{token}", include_in_schema=False)
     async def token_bytes(token: int) -> Response:
         """Healing takes back bytes, and /detokenize would lose a leading space or a part of a character."""
-        if not 0 <= token < engine.model.vocabulary_size:
+        if not 0 <= token < engine.info.vocabulary_size:
             raise fastapi.HTTPException(404)
-        return json_response({"bytes": list(engine.model.vocabulary.pieces[token])})
+        return json_response({"bytes": list(engine.info.token_bytes(token))})
 
 
 def _fields(app: fastapi.FastAPI, defaults: Json) -> Json:
