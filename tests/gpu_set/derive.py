@@ -48,7 +48,7 @@ def report(config, *_, **__):
             "graphs": compilation.cudagraph_mode.name,
             "compiles": bool(compilation.mode),
             "cache": envs.VLLM_CACHE_ROOT,
-            "cache_key": [config.compute_hash(), str(envs.compile_factors())],
+            "cache_key": str([config.compile_factors(), envs.compile_factors()]),
             "ninja": shutil.which("ninja"),
             "start_method": os.environ["VLLM_WORKER_MULTIPROC_METHOD"],
             "cuda_started": torch.cuda.is_initialized(),

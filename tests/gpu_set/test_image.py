@@ -6,6 +6,7 @@ import re
 import shutil
 import socket
 import subprocess
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
@@ -130,19 +131,12 @@ def test_the_predictor_gets_as_far_as_its_first_cuda_call(on_cards):
 
 
 def test_the_image_streams_once_vllm_is_swapped_for_its_cpu_build(image, tmp_path):
-    """The command, the source and every other package are the image's."""
-    run(
-        *UV,
-        "pip",
-        "install",
-        "--python",
-        image.python,
-        "--target",
-        tmp_path,
-        "--no-deps",
-        "-r",
-        ROOT / "requirements/cpu-vllm.txt",
-    )
+    """The command and the source are the image's, and so is every package that the two sets share."""
+    install = [*UV, "pip", "install", "--python", image.python, "--target", tmp_path, "--no-deps"]
+    cpu, gpu = ((ROOT / f"requirements/{name}.txt").read_text().split() for name in ("cpu", "gpu"))
+    links = [f"--find-links={link}" for link in os.environ.get("PIP_FIND_LINKS", "").split()]
+    run(*install, *links, f"torch=={version('torch').partition('+')[0]}", *set(cpu) - set(gpu))
+    run(*install, "-r", ROOT / "requirements/cpu-vllm.txt")
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     variables = image.variables | {"PYTHONPATH": str(tmp_path), "PORT": str(port), "VLLM_TARGET_DEVICE": "cpu"}
