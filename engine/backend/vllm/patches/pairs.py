@@ -25,8 +25,6 @@ from vllm.v1.request import Request, RequestStatus
 from ..sampling.options import INTERVAL_KEY, Sample, SamplerOptions, StepPlan
 from .delivery import Delivery
 
-_STATS_SECONDS = 0.1
-
 
 class Pair:
     """The leader is the caller's request, and samples. The follower has the second prompt, and is given each token."""
@@ -61,7 +59,6 @@ class PairScheduler(Scheduler):
         self._broken: dict[Pair, None] = {}
         self._endings: dict[str, RequestStatus] = {}  # Requests to end with the next outputs.
         self._delivery = Delivery()
-        self._stats_due = 0.0
         self._closed_step = -1  # The step in which no more requests are admitted.
         self.dynamic_sd_lookup: list[int] | None
         if self.num_spec_tokens and self.dynamic_sd_lookup is None:
@@ -116,14 +113,6 @@ class PairScheduler(Scheduler):
                 ending = EngineCoreOutput(request.request_id, [], finish_reason=request.get_finished_reason())
                 results.setdefault(request.client_index, EngineCoreOutputs()).outputs.append(ending)
         return self._delivery.hold(results, monotonic())
-
-    def make_stats(self, *of_this_step: Any, **more: Any) -> Any:
-        """Each report wakes the front process. Gauges and running sums can wait, unless this is the last step."""
-        now = monotonic()
-        if now < self._stats_due and self.running and not any([*of_this_step, *more.values()]):
-            return None
-        self._stats_due = now + _STATS_SECONDS
-        return super().make_stats(*of_this_step, **more)
 
     def _handle_blocked_waiting_request(self, request: Any) -> bool:
         """Whether a waiting request may be admitted."""

@@ -47,7 +47,6 @@ COMMON = (
     Target(f"{_SCHEDULER}.schedule", "self, ..."),
     Target(f"{_SCHEDULER}.update_from_output", "self, scheduler_output, model_runner_output"),
     Target(f"{_SCHEDULER}.finish_requests", "self, request_ids, finished_status"),
-    Target(f"{_SCHEDULER}.make_stats", "self, ..."),
     Target(f"{_EXECUTOR}.determine_available_memory", "self"),
     Target(f"{_EXECUTOR}.compile_or_warm_up_model", "self"),
     Target(f"{_EXECUTOR}.execute_model", "self, scheduler_output, ..."),

@@ -1,6 +1,5 @@
 """Changes to the CPU worker that are for speed alone. Each can go once vLLM is as quick without it."""
 
-import ctypes
 from typing import Any
 
 import torch
@@ -8,8 +7,6 @@ from vllm.model_executor.layers.quantization import auto_awq
 
 from ...patches.target import Target, check
 from ..kernels import pack_as_half
-
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 _DISPATCH = Target("vllm.model_executor.layers.utils:dispatch_cpu_unquantized_gemm", "layer, remove_weight")
 _REPACK = Target(f"{auto_awq.__name__}:_convert_awq_to_standard_format", "layer, w_q_name, w_zp_name, size_bits")
@@ -28,14 +25,6 @@ def install() -> None:
     for target in _FILTERS:
         target.set(_filter_top)
     _COUNT.set(_count_greater)
-
-
-def keep_buffers() -> None:
-    """Once the weights are in, have malloc keep a step's buffers, which it would free and fault in at each layer."""
-    libc = ctypes.CDLL(None)
-    libc.malloc_trim(0)
-    libc.mallopt(_M_MMAP_THRESHOLD, 32 * 2**20)
-    libc.mallopt(_M_TRIM_THRESHOLD, 128 * 2**20)
 
 
 def _dispatch_half(layer: Any, remove_weight: bool) -> None:

@@ -23,7 +23,6 @@ def _warm_up(worker: Any) -> Any:
         runner.intermediate_tensors = make(runner.max_num_tokens, runner.dtype, runner.device)
     if worker.model_config.enforce_eager:
         eager.install_fast_paths(runner.model)
-    speed.keep_buffers()
     return _compile_or_warm_up(worker)
 
 
