@@ -9,7 +9,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from itertools import count
 from urllib.parse import parse_qs, urlsplit
 
-from .processes import Server
+from .processes import SPOUT, Server
 
 
 class Queue(ThreadingHTTPServer):
@@ -64,7 +64,7 @@ class Handler(BaseHTTPRequestHandler):
 
 
 @contextmanager
-def worker(*flags, variables=None, **settings):
+def worker(*flags, command=(*SPOUT, "runpod"), variables=None, **settings):
     with Queue() as jobs:
         threading.Thread(target=jobs.serve_forever, daemon=True).start()
         url = f"http://127.0.0.1:{jobs.server_port}"
@@ -77,7 +77,7 @@ def worker(*flags, variables=None, **settings):
         }
         try:
             with Server(
-                "runpod", *flags, ready="Starting Serverless Worker()", variables=variables, **settings
+                *flags, command=command, ready="Starting Serverless Worker()", variables=variables, **settings
             ) as server:
                 server.queue, jobs.worker = jobs, server
                 yield server
