@@ -134,7 +134,7 @@ def test_a_command_prints_what_it_does_locally(command, url, arguments):
         (CALL, ["--json", "--no-thinking", "--tools", json.dumps([WEATHER])], "tool_calls"),
     ],
 )
-def test_json_holds_what_it_does_locally(command, url, reply, flags, key):
+def test_json_holds_what_it_does_locally(backend, command, url, reply, flags, key):
     def whole(*where):
         status, out, _ = command("run", "Hi", "--seed", 1, *flags, *where)
         lines = [json.loads(line) for line in re.sub(r'"id": "[^"]*"', '"id": ""', out).splitlines()]

@@ -13,7 +13,7 @@ from engine import SetupError
 from engine.frontends.cli import main
 from engine.frontends.init import init
 from tests.support.models import ROOT
-from tests.unit.test_init import adapter_files, built_wheel, checkpoint_files, contents, write
+from tests.unit.frontends.init.test_init import adapter_files, built_wheel, checkpoint_files, contents, write
 
 
 @pytest.fixture

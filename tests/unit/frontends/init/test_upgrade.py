@@ -12,7 +12,7 @@ from engine.frontends.init import init, release
 from engine.frontends.init.project import render
 from engine.frontends.init.release import Release
 from engine.frontends.init.requirements import pinned_requirements
-from tests.unit.test_init import VERSION, WHEEL, built_wheel, contents, write
+from tests.unit.frontends.init.test_init import VERSION, WHEEL, built_wheel, contents, write
 
 OLD_WHEEL = "cog_spout-0.0.9-py3-none-any.whl"
 # The first release's heading and Dockerfile, with older versions.

@@ -17,7 +17,7 @@ from tests.support.models import SMALL, smol_tokenizer
 from tests.support.runpod_queue import worker
 from tests.support.thinking import scripted
 
-SCRIPTED = [sys.executable, "-m", "benchmarks.scripted"]
+SCRIPTED = [sys.executable, "-m", "benchmarks.scripted", "runpod"]
 MESSAGES = [{"role": "user", "content": "Hi"}]
 PIRATE = {"name": "pirate", "path": "acme/pirate"}
 

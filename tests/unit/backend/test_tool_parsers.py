@@ -385,7 +385,7 @@ def test_smollm3_and_smollm2():
 @pytest.mark.slow
 def test_a_start_imports_only_the_parser_that_it_chooses():
     program = (
-        "import sys; from tests.unit.test_tool_parsers import *; start(byte_tokenizer(HERMES));"
+        "import sys; from tests.unit.backend.test_tool_parsers import *; start(byte_tokenizer(HERMES));"
         "print(*(name.rpartition('.')[2] for name in sys.modules if name.startswith('vllm.tool_parsers.')))"
     )
     output = subprocess.run([sys.executable, "-c", program], cwd=ROOT, capture_output=True, text=True, check=True)
