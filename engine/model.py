@@ -16,7 +16,7 @@ from .backend.vllm.startup import Startup
 from .decoding.answer import Answer, token_logprobs
 from .decoding.bans import BannedStrings
 from .decoding.harmony import CALL_END, HarmonyOutputFormat
-from .decoding.heal import HealingPrefix, remove_last_token
+from .decoding.heal import remove_last_token
 from .decoding.output_format import OutputFormat
 from .decoding.reasoning import Markers
 from .decoding.text import Detokenizer
@@ -73,7 +73,7 @@ class PreparedRequest:
     input: ModelInput
     params: DecodeParams
     output_format: OutputFormat
-    healing: HealingPrefix | None
+    healed: int | None
     bans: BannedStrings | None = None
     prompt_logprobs: list[TokenLogprob] | None = None
     thinking: Thinking | None = None
@@ -108,10 +108,6 @@ class Model:
         self.prompter, self.tool_parser = default.prompter, default.tool_parser
         self.metrics: AnswerMetrics | None = None
         self.startup_phases: dict[str, float] = {}
-
-    def known(self, tokens: Iterable[int]) -> frozenset[int]:
-        """Some checkpoints name an end token that their model doesn't have."""
-        return frozenset(token for token in tokens if 0 <= token < self.vocabulary_size)
 
     def check_token_ids(self, field: str, tokens: Iterable[int]) -> None:
         """vLLM's worker would crash on an id outside the vocabulary."""
@@ -160,19 +156,19 @@ class Model:
             max_tokens=min(request.max_new_tokens, room),
             min_tokens=request.min_tokens,
             seed=settle_seed(request.seed),
-            end_tokens=self.known(model_input.end_tokens),
+            # Some checkpoints name an end token that is outside their model's vocabulary.
+            end_tokens=frozenset(token for token in model_input.end_tokens if 0 <= token < self.vocabulary_size),
             dry_breakers=self._sequence_breakers(request) if request.dry_multiplier else None,
             adapter=attachments.adapter,
             cache_salt=request.cache_salt,
             images=model_input.images,
         )
-        healing, thinks = None, model_input.phase is not Phase.ANSWER
+        healed, thinks = None, model_input.phase is not Phase.ANSWER
         # After thinking, the answer goes on from no text but its prefix.
         if request.token_healing and (model_input.after_thinking or not thinks):
-            params, healing = remove_last_token(params, self.vocabulary, chat.prompter.control_tokens)
+            params, healed = remove_last_token(params, self.vocabulary, chat.prompter.control_tokens)
         bans = None
         if request.banned_strings:
-            healed = model_input.sequences[0][-1] if healing else None
             pieces, prefix = self._pieces(request), request.answer_prefix or ""
             bans = BannedStrings(request.banned_strings, self.vocabulary, pieces, prefix, healed)
         thinking = None
@@ -180,7 +176,7 @@ class Model:
             lengths = [len(ids) - model_input.after_thinking for ids in model_input.sequences]
             encode = chat.prompter.encode_continuation
             thinking = Thinking(request, chat.markers, self._pieces(request), model_input.phase, lengths, encode, bans)
-        return PreparedRequest(request, model_input, params, output_format, healing, bans, thinking=thinking)
+        return PreparedRequest(request, model_input, params, output_format, healed, bans, thinking=thinking)
 
     async def compile(self, prepared: PreparedRequest) -> None:
         """Add the grammar, if the request needs one."""
@@ -285,12 +281,13 @@ class Model:
         return self.vocabulary.pieces_with_special if special else self.vocabulary.pieces
 
     def _detokenizer(self, prepared: PreparedRequest) -> Detokenizer:
-        request, healing = prepared.request, prepared.healing
-        new_turn = request.is_chat and not (request.continue_final_message or request.answer_prefix or healing)
+        request = prepared.request
+        healed = b"" if prepared.healed is None else self.vocabulary.pieces[prepared.healed]
+        new_turn = request.is_chat and not (request.continue_final_message or request.answer_prefix or healed)
         return Detokenizer(
             self._pieces(request),
             prepared.input.stops,
-            healed=healing.removed if healing else b"",
+            healed=healed,
             strip_space=self.vocabulary.pads_start and new_turn,
         )
 

@@ -1,24 +1,16 @@
 """Token healing: take the prompt's last token back, and let the model choose among its extensions."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from ..backend.protocol import DecodeParams
 from ..request.errors import RequestError
 from .vocabulary import Vocabulary
 
 
-@dataclass(frozen=True)
-class HealingPrefix:
-    """The bytes that the first token must begin with, and the tokens that do."""
-
-    removed: bytes
-    candidates: list[int]
-
-
 def remove_last_token(
     params: DecodeParams, vocabulary: Vocabulary, controls: frozenset[int]
-) -> tuple[DecodeParams, HealingPrefix | None]:
-    """Take off the last token, unless it is a control token, which nothing extends."""
+) -> tuple[DecodeParams, int | None]:
+    """Returns the new parameters and the removed token. A control token stays, because no other token extends it."""
     last = params.sequences[0][-1]
     if any(ids[-1] != last for ids in params.sequences):
         raise RequestError("token_healing", "needs both prompts of a mix to end in the same token")
@@ -26,6 +18,5 @@ def remove_last_token(
         return params, None
     if any(len(ids) < 2 for ids in params.sequences):
         raise RequestError("token_healing", "needs a prompt of at least two tokens")
-    prefix = HealingPrefix(removed, vocabulary.extensions(removed))
     shorter = [ids[:-1] for ids in params.sequences]
-    return replace(params, sequences=shorter, first_tokens=vocabulary.extension_mask(removed)), prefix
+    return replace(params, sequences=shorter, first_tokens=vocabulary.extension_mask(removed)), last

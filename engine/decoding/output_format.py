@@ -17,7 +17,7 @@ _COUNTS = ("minItems", "maxItems", "minProperties", "maxProperties")
 _NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": False}
 
 
-def check_schema(schema: Any, field: str) -> None:
+def _check_schema(schema: Any, field: str) -> None:
     """The checks that are quick. The backend makes the rest when it compiles the schema."""
     if not isinstance(schema, dict):
         raise RequestError(field, "needs a JSON Schema, as an object")
@@ -39,11 +39,7 @@ def check_schema(schema: Any, field: str) -> None:
             raise RequestError(field, "has an integer past the limit of 64 bits")
 
 
-def check_tools(tools: list[Json]) -> None:
-    check_schema({"anyOf": [tool["function"].get("parameters") or {} for tool in tools]}, "tools")
-
-
-def response_schema(response_format: Json) -> Json:
+def _response_schema(response_format: Json) -> Json:
     """The schema in OpenAI's `response_format`. A bare JSON Schema stands for itself."""
     kind = response_format.get("type")
     schema: Any = response_format
@@ -52,7 +48,7 @@ def response_schema(response_format: Json) -> Json:
     elif kind == "json_schema":
         wrapper = response_format.get("json_schema")
         schema = wrapper.get("schema") if isinstance(wrapper, dict) else None
-    check_schema(schema, "response_format")
+    _check_schema(schema, "response_format")
     return dict(schema)
 
 
@@ -111,11 +107,11 @@ class OutputFormat:
 
     def __init__(self, request: Request, parser: ToolParser | None) -> None:
         self._request = request
-        self.parser = parser
+        self._parser = parser
         self.field = "response_format" if request.wants_json else "tools"
-        self.schema = response_schema(request.response_format or {}) if request.wants_json else None
+        self.schema = _response_schema(request.response_format or {}) if request.wants_json else None
         self._tools = request.offered_tools
-        check_tools(self._tools)
+        _check_schema({"anyOf": [tool["function"].get("parameters") or {} for tool in self._tools]}, "tools")
         self.markers: Sequence[str] = ()
         self.openings: tuple[str, ...] = ()
         self._call_branches: list[Json] = []
@@ -180,8 +176,8 @@ class OutputFormat:
         )
 
     def _find_calls(self, answer: str) -> tuple[str, list[tuple[str, str]]]:
-        if self.schema is None and self.parser:
-            return self.parser.parse(answer, self._tools)
+        if self.schema is None and self._parser:
+            return self._parser.parse(answer, self._tools)
         if self._forced:
             value, name = json.loads(answer), self._request.named_tool
             calls = [{"name": name, "parameters": value}] if name else value

@@ -56,12 +56,12 @@ class Vocabulary:
 
         ids = tokenizer.get_vocab()
         self.pieces = [b""] * max(size, max(ids.values()) + 1)
-        self.special: dict[int, bytes] = {}
+        self._special: dict[int, bytes] = {}
         added = tokenizer.get_added_tokens_decoder()
         alphabet = _byte_level_alphabet()
         for piece, token in ids.items():
             if token in added and added[token].special:
-                self.special[token] = piece.encode()
+                self._special[token] = piece.encode()
             elif "ByteLevel" in steps:
                 spelt = piece.translate(alphabet)
                 as_it_stands = token in added or max(spelt, default="") > "\xff"
@@ -73,7 +73,7 @@ class Vocabulary:
 
     @cached_property
     def pieces_with_special(self) -> list[bytes]:
-        return [self.special.get(token, piece) for token, piece in enumerate(self.pieces)]
+        return [self._special.get(token, piece) for token, piece in enumerate(self.pieces)]
 
     @cached_property
     def _by_bytes(self) -> NDArray[np.intp]:
@@ -94,14 +94,8 @@ class Vocabulary:
             mask[np.asarray(tokens, np.intp)] = True
         return mask
 
-    def extensions(self, prefix: bytes) -> list[int]:
-        """Every token whose bytes begin with `prefix`, or equal it."""
-        return list(self._extensions(prefix).tolist())
-
     def extension_mask(self, prefix: bytes) -> TokenMask:
-        return self.mask(self._extensions(prefix))
-
-    def _extensions(self, prefix: bytes) -> NDArray[np.intp]:
+        """Every token whose bytes begin with `prefix`, or equal it."""
         start = bisect_left(self._by_bytes, prefix, key=self.pieces.__getitem__)
         end = bisect_left(self._by_bytes, True, start, key=lambda token: not self.pieces[token].startswith(prefix))
-        return self._by_bytes[start:end]
+        return self.mask(self._by_bytes[start:end])

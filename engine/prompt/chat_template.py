@@ -8,7 +8,6 @@ from typing import Any
 
 from ..request.errors import RequestError, SetupError
 from ..request.limits import check_size
-from ..request.messages import Message
 from ..request.types import Json
 from .content import join
 from .renderer import ANSWER, CALL, CALL_ID, QUESTION, RESULT, SYSTEM, TOOLS, Renderer, calling, turn
@@ -69,13 +68,11 @@ class ChatTemplate:
         # Some templates put a space between the generation prompt and an answer.
         lead = sample.partition("@answer")[0].removeprefix(prompt)
         self.answer_lead = lead if lead.isspace() else ""
-        self.takes_images = bool(plain.image_placeholder)
         self.image_placeholder = plain.image_placeholder
         self.sample = plain.image_placeholder + sample
         """What the template writes of its own. The added tokens in it are control tokens, special or not."""
         self.thinking_tags = plain.thinking_tags | for_tools.thinking_tags
-        self.takes_tools = for_tools.takes_tools
-        self.sample_calls = for_tools.sample_calls(self.turn_end) if self.takes_tools else None
+        self.sample_calls = for_tools.sample_calls(self.turn_end) if for_tools.takes_tools else None
         """How the model may write the sample call. `None` where Spout describes the tools and the syntax itself."""
         self._plain = _TurnOrder(plain)
         self._for_tools = self._plain if for_tools is plain else _TurnOrder(for_tools)
@@ -84,15 +81,12 @@ class ChatTemplate:
         """A turn's content is a string, or a list of text and image parts."""
         return (self._for_tools if tools else self._plain).renderer.render(turns, tools, **variables)
 
-    def adapt(self, messages: Sequence[Message | Json], tools: list[Json] | None = None) -> list[Json]:
+    def adapt(self, messages: Sequence[Json], tools: list[Json] | None = None) -> list[Json]:
         """Turn what this template would reject or drop into turns that it takes. The images keep their order."""
         return (self._for_tools if tools else self._plain).adapt(list(map(_as_turn, messages)), tools)
 
 
-def _as_turn(message: Message | Json) -> Json:
-    if not isinstance(message, dict):
-        keys = {"role", "content", "name", "tool_calls", "tool_call_id"}
-        message = message.model_dump(include=keys, exclude_none=True)
+def _as_turn(message: Json) -> Json:
     role = "system" if message["role"] == "developer" else message["role"]
     shaped = turn(role, message.get("content") or "") | ({"name": message["name"]} if message.get("name") else {})
     if role == "tool" and "tool_call_id" in message:

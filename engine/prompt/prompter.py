@@ -116,7 +116,7 @@ class Prompter:
             hint = "; truncate_history drops old turns" if history and not request.truncate_history else ""
             if images := prompts(cut)[0].images:
                 hint = f"; its images take {sum(map(len, images.spans))}{hint}"
-            check_fit(ids, context, name, hint)
+            _check_fit(ids, context, name, hint)
         named_ends = {self._controls[stop] for stop in request.stop if stop in self._controls}
         raw = request.prompt_template == RAW_TEMPLATE or request.prompt_token_ids
         return ModelInput(
@@ -254,14 +254,15 @@ def _user_turn(urls: list[str], content: str | list[Json], name: str | None = No
     return Message(role="user", content=[*images, *as_parts(content)], name=name)
 
 
-def _without_urls(message: Message) -> Message:
-    """A template is told only where the images are."""
-    if isinstance(message.content, str):
-        return message
-    return message.model_copy(update={"content": [IMAGE if "image_url" in part else part for part in message.content]})
+def _without_urls(message: Message) -> Json:
+    """The message as a dict. The template gets the position of each image, but not its URL."""
+    turn = message.model_dump(exclude_none=True)
+    if not isinstance(message.content, str):
+        turn["content"] = [IMAGE if "image_url" in part else part for part in message.content]
+    return turn
 
 
-def check_fit(ids: list[int], context: int, field: str, hint: str = "") -> None:
+def _check_fit(ids: list[int], context: int, field: str, hint: str) -> None:
     if len(ids) >= context:
         problem = f"comes to {len(ids)} tokens, which leaves no room in the context of {context}{hint}"
         raise ContextLengthError(field, problem, context, len(ids))

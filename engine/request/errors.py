@@ -20,7 +20,7 @@ class RequestError(SpoutError):
 class ContextLengthError(RequestError):
     """The prompt leaves no room for an answer in a context of `context` tokens. It has `tokens` itself."""
 
-    def __init__(self, field: str, problem: str, context: int = 0, tokens: int = 0) -> None:
+    def __init__(self, field: str, problem: str, context: int, tokens: int = 0) -> None:
         super().__init__(field, problem)
         self.context = context
         self.tokens = tokens

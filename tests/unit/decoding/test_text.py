@@ -81,7 +81,7 @@ def test_a_character_cut_by_the_limit_is_left_out(load):
 
 @pytest.mark.parametrize(("load", "count"), [(smol_tokenizer, 31_985), (mistral_tokenizer, 15_763)])
 def test_extensions_of_a_space(load, count):
-    assert len(vocabulary(load).extensions(b" ")) == count
+    assert vocabulary(load).extension_mask(b" ").sum() == count
 
 
 @both
@@ -89,10 +89,10 @@ def test_extensions_of_a_space(load, count):
 def test_extensions_are_exactly_the_tokens_with_that_prefix(load, token):
     pieces = vocabulary(load).pieces
     expected = [other for other, piece in enumerate(pieces) if piece.startswith(pieces[token])]
-    assert sorted(vocabulary(load).extensions(pieces[token])) == expected
+    assert vocabulary(load).extension_mask(pieces[token]).nonzero()[0].tolist() == expected
 
 
 def test_mistrals_byte_tokens_are_bytes():
     table, ids = vocabulary(mistral_tokenizer), mistral_tokenizer().convert_tokens_to_ids
     assert [table.pieces[ids(piece)] for piece in ("<0x20>", "▁", "<0xE9>", "<s>")] == [b" ", b" ", b"\xe9", b""]
-    assert ids("長") in table.extensions(b"\xe9")
+    assert table.extension_mask(b"\xe9")[ids("長")]

@@ -258,7 +258,7 @@ def test_smolvlm_gets_the_ids_of_apply_chat_template():
     tokenizer = hub_tokenizer(SMOLVLM)
     prompter = Prompter(tokenizer)
     turns = [turn("user", [IMAGE, text("What is it?"), IMAGE]), turn("assistant", "A cat."), HI]
-    assert prompter.template.takes_images
+    assert prompter.template.image_placeholder
     assert ids_of_turns(prompter, turns) == reference(tokenizer, turns)
 
 
@@ -283,7 +283,7 @@ def test_strings_become_parts_for_a_template_that_needs_them():
 def test_parts_become_a_string_for_a_template_that_needs_one():
     prompter = Prompter(byte_tokenizer(CHATML))
     assert ids_of_turns(prompter, [turn("user", [text("a"), text("b")])]) == prompter.tokenize(Request("a\nb"))
-    assert not prompter.template.takes_images
+    assert not prompter.template.image_placeholder
     with pytest.raises(RequestError, match="^images: this model's chat template has no place for an image"):
         ids_of_turns(prompter, [turn("user", [IMAGE, text("a")])])
 
@@ -331,8 +331,8 @@ def test_the_template_in_a_processors_file(tmp_path, own):
     tokenizer.chat_template = own
     prompter, turns = Prompter(tokenizer), [turn("user", [IMAGE, text("Hi")])]
     assert ids_of_turns(prompter, turns) == reference(hub_tokenizer(SMOLVLM), turns)
-    assert prompter.template.takes_tools == (own == HERMES)
-    assert not Prompter(tokenizer, "chatml").template.takes_images
+    assert (prompter.template.sample_calls is not None) == (own == HERMES)
+    assert not Prompter(tokenizer, "chatml").template.image_placeholder
     (tmp_path / "chat_template.json").write_text("{}")
     with pytest.raises(SetupError, match="chat_template.json should be JSON with the key chat_template"):
         Prompter(tokenizer)
