@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from prometheus_client.registry import Collector
 
     from .backend.protocol import Backend
-    from .model import Attachments, PreparedRequest
+    from .decoding.generation import PreparedRequest
 
 log = logging.getLogger("spout")
 T = TypeVar("T")
@@ -127,7 +127,7 @@ class Engine:
     async def tokenize_on_loop(self, request: Request) -> list[int]:
         """`tokenize`, for code that runs on the engine's loop."""
         async with AsyncExitStack() as held:
-            attachments = await self._fetch(request, held)
+            attachments = await self.model.fetch(request, held, self.run_in_thread)
             return await self.run_in_thread(lambda: self.model.tokenize(request, attachments), _size([request]))
 
     def detokenize(self, tokens: Sequence[int], skip_special_tokens: bool = False) -> str:
@@ -219,17 +219,10 @@ class Engine:
             for stream in streams:
                 stream.finish(SpoutError(f"The request failed with an internal {type(errors.exceptions[0]).__name__}."))
 
-    async def _fetch(self, request: Request, held: AsyncExitStack) -> "Attachments":
-        """The request's adapter, which stays on disk until `held` closes, and its images."""
-        from .model import Attachments
-
-        adapter = await held.enter_async_context(self.model.adapters.use(request.lora))
-        return Attachments(adapter, await self.model.load_images(request, self.run_in_thread))
-
     async def _prepare(self, requests: Sequence[Request], n: int, held: AsyncExitStack) -> list["PreparedRequest"]:
         self._fetching += n * len(requests)  # Downloads have time limits of their own.
         try:
-            attachments = [await self._fetch(request, held) for request in requests]
+            attachments = [await self.model.fetch(request, held, self.run_in_thread) for request in requests]
         finally:
             self._fetching -= n * len(requests)
         try:
@@ -305,7 +298,7 @@ def _size(requests: Sequence[Request]) -> int:
 
 def _check_totals(prepared: list["PreparedRequest"], n: int) -> None:
     """The limits on all the answers of one call together."""
-    prompts = [(len(one.input.sequences[0]), one.request.prompt_logprobs) for one in prepared]
+    prompts = [(len(one.prompt), one.request.prompt_logprobs) for one in prepared]
     if (n - 1) * max(length for length, _ in prompts) > MAX_REPEATED_TOKENS:
         raise RequestError("n", f"would repeat the prompt past the limit of {MAX_REPEATED_TOKENS:,} tokens")
     if n * sum(length * (1 + count) for length, count in prompts if count is not None) > MAX_PROMPT_LOGPROBS:

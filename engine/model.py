@@ -1,20 +1,19 @@
-"""A loaded model's parts, put together: it prepares a request, and then generates its answers."""
+"""A loaded model's tokenizer, chat templates, adapters and backend, and how they prepare a request for decoding."""
 
 import asyncio
-import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping, Sequence
-from contextlib import aclosing, asynccontextmanager
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from contextlib import AsyncExitStack
 from copy import copy
 from dataclasses import dataclass, field, fields, replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import TYPE_CHECKING, Any
 
-from .backend.protocol import Backend, DecodeParams, NoRoomForMix, Phase, PromptImage, Sampling, TokenMask
+from .backend.protocol import Backend, DecodeParams, Phase, PromptImage, Sampling, TokenMask
 from .backend.vllm.parsers import find_parser, load_parser
 from .backend.vllm.reasoning import choose_thinking_format
 from .backend.vllm.startup import Startup
-from .decoding.answer import Answer, token_logprobs
 from .decoding.bans import BannedStrings
+from .decoding.generation import PreparedRequest, generate
 from .decoding.harmony import CALL_END, HarmonyOutputFormat
 from .decoding.heal import remove_last_token
 from .decoding.output_format import OutputFormat
@@ -23,11 +22,11 @@ from .decoding.text import Detokenizer
 from .decoding.thinking import Thinking
 from .decoding.vocabulary import Vocabulary
 from .prompt.images import load_images
-from .prompt.prompter import ImagePlacer, ModelInput, Prompter
+from .prompt.prompter import ImagePlacer, Prompter
 from .request.errors import RequestError, SetupError
 from .request.fields import ImageSource, Request, settle_seed
 from .request.limits import MAX_STOP_TOKENS
-from .request.outputs import Chunk, Summary, TokenLogprob
+from .request.outputs import Chunk
 from .runtime.stream import Stream
 from .settings import DEFAULT_SYSTEM_PROMPTS, Settings
 from .weights.adapter_store import AdapterStore
@@ -65,20 +64,6 @@ class ChatFormat:
         self.tool_parser = find_parser(self.prompter.template.sample_calls, tokenizer, settings.tool_parser)
 
 
-@dataclass
-class PreparedRequest:
-    """A request that has been tokenised and checked. All of its choices share this."""
-
-    request: Request
-    input: ModelInput
-    params: DecodeParams
-    output_format: OutputFormat
-    healed: int | None
-    bans: BannedStrings | None = None
-    prompt_logprobs: list[TokenLogprob] | None = None
-    thinking: Thinking | None = None
-
-
 class Model:
     backend: Backend
     """Set once vLLM is up. The other parts are made while it starts."""
@@ -114,13 +99,16 @@ class Model:
         if not all(0 <= token < self.vocabulary_size for token in tokens):
             raise RequestError(field, f"has a token id outside the vocabulary of {self.vocabulary_size}")
 
-    async def load_images(
-        self, request: Request, run_in_thread: Callable[[Callable[[], Any], int], Awaitable[Any]]
-    ) -> dict[ImageSource, PromptImage]:
+    async def fetch(
+        self, request: Request, held: AsyncExitStack, run_in_thread: Callable[[Callable[[], Any], int], Awaitable[Any]]
+    ) -> Attachments:
+        """Fetch the request's adapter and images. The adapter stays on disk until `held` closes."""
+        adapter = await held.enter_async_context(self.adapters.use(request.lora))
         if not (sources := request.image_sources):
-            return {}
-        self._check_supported(request)  # Nothing is fetched for a text model.
-        return dict(zip(sources, await load_images(sources, self._settings.allowed_hosts, run_in_thread), strict=True))
+            return Attachments(adapter)
+        self._check_supported(request)  # A text-only model refuses images before they are downloaded.
+        images = await load_images(sources, self._settings.allowed_hosts, run_in_thread)
+        return Attachments(adapter, dict(zip(sources, images, strict=True)))
 
     async def load_adapter(self, adapter: Adapter) -> None:
         try:
@@ -176,7 +164,17 @@ class Model:
             lengths = [len(ids) - model_input.after_thinking for ids in model_input.sequences]
             encode = chat.prompter.encode_continuation
             thinking = Thinking(request, chat.markers, self._pieces(request), model_input.phase, lengths, encode, bans)
-        return PreparedRequest(request, model_input, params, output_format, healed, bans, thinking=thinking)
+        return PreparedRequest(
+            request=request,
+            prompt=model_input.sequences[0],
+            dropped_messages=model_input.dropped_messages,
+            params=params,
+            output_format=output_format,
+            vocabulary=self.vocabulary,
+            make_detokenizer=self._detokenizer_factory(request, model_input.stops, healed),
+            bans=bans,
+            thinking=thinking,
+        )
 
     async def compile(self, prepared: PreparedRequest) -> None:
         """Add the grammar, if the request needs one."""
@@ -187,51 +185,8 @@ class Model:
     async def generate(
         self, prepared: PreparedRequest, choice: int, stream: Stream, arrived: float, on_step: Callable[[], object]
     ) -> Chunk:
-        """Write one answer to `stream`, and return its last chunk. Each further choice takes the next seed."""
-        # What follows a banned string is thrown away, so the backend must not hold those tokens back.
-        params = replace(
-            prepared.params, seed=prepared.params.seed + choice, interval=0 if prepared.bans else stream.interval
-        )
-        request, prompt = prepared.request, prepared.input.sequences[0]
-        usage = stream.usage
-        usage.prompt_tokens, usage.max_tokens = len(prompt), params.max_tokens
-        if request.return_token_ids:
-            stream.attach("prompt_token_ids", prompt)
-        if request.prompt_logprobs is not None:
-            stream.attach("prompt_logprobs", await self._score_prompt(prepared, request.prompt_logprobs))
-        splitter = prepared.thinking.splitter(params) if prepared.thinking else None
-        answer = Answer(request, params, self._detokenizer(prepared), prepared.output_format, splitter)
-        if prepared.thinking:
-            steps = prepared.thinking.decode(self.backend, params, answer.begin)
-        else:
-            steps = prepared.bans.decode(self.backend, params) if prepared.bans else self.backend.tokens(params)
-        async with _blaming_the_second_prompt(request), aclosing(steps):
-            async for step in steps:
-                on_step()
-                usage.first_token = usage.first_token or time.perf_counter()
-                before = answer.tokens
-                reasoning, text = answer.push(step)
-                usage.completion_tokens = answer.tokens
-                if request.return_token_ids:  # Tokens after a stop string are not part of the answer.
-                    stream.attach("token_ids", step.tokens[: answer.tokens - before])
-                if step.logprobs:
-                    stream.attach("logprobs", token_logprobs(step.logprobs[: answer.tokens - before], self.vocabulary))
-                stream.write(text, reasoning)
-                if answer.ended:
-                    break
-        reasoning, text, calls = await answer.finish()
-        summary = Summary(
-            finish_reason="tool_calls" if calls else "stop" if answer.ended else "length",
-            prompt_tokens=len(prompt),
-            completion_tokens=answer.tokens,
-            seed=params.seed,
-            time_to_first_token=usage.first_token - arrived,
-            tokens_per_second=answer.tokens / (time.perf_counter() - arrived),
-            dropped_messages=prepared.input.dropped_messages,
-            reasoning_tokens=answer.reasoning_tokens,
-            stopped_while_thinking=answer.stopped_while_thinking,
-        )
-        return Chunk(text, summary, calls, stop_reason=answer.stop_reason, reasoning=reasoning)
+        """Write one answer to `stream`, and return its last chunk."""
+        return await generate(self.backend, prepared, choice, stream, arrived, on_step)
 
     def _check_supported(self, request: Request) -> None:
         if request.image_sources and not self.backend.takes_images:
@@ -280,34 +235,11 @@ class Model:
         special = request.offers_tools or not request.skip_special_tokens
         return self.vocabulary.pieces_with_special if special else self.vocabulary.pieces
 
-    def _detokenizer(self, prepared: PreparedRequest) -> Detokenizer:
-        request = prepared.request
-        healed = b"" if prepared.healed is None else self.vocabulary.pieces[prepared.healed]
-        new_turn = request.is_chat and not (request.continue_final_message or request.answer_prefix or healed)
-        return Detokenizer(
-            self._pieces(request),
-            prepared.input.stops,
-            healed=healed,
-            strip_space=self.vocabulary.pads_start and new_turn,
-        )
-
-    async def _score_prompt(self, prepared: PreparedRequest, count: int) -> list[TokenLogprob]:
-        """A pass of its own, so that it is the same with healing and mixing. The answer reuses its KV cache."""
-        if prepared.prompt_logprobs is None:
-            ids = prepared.input.sequences[0]
-            positions = await self.backend.prompt_logprobs(replace(prepared.params, sequences=[ids]), count)
-            first = TokenLogprob(ids[0], self.vocabulary.pieces_with_special[ids[0]])
-            prepared.prompt_logprobs = [first, *await asyncio.to_thread(token_logprobs, positions, self.vocabulary)]
-        return prepared.prompt_logprobs
-
-
-@asynccontextmanager
-async def _blaming_the_second_prompt(request: Request) -> AsyncIterator[None]:
-    try:
-        yield
-    except NoRoomForMix:
-        name = "mix_system_prompt" if request.mix_prompt is None else "mix_prompt"
-        raise RequestError(name, "makes a second prompt that doesn't fit in the KV cache beside the first") from None
+    def _detokenizer_factory(self, request: Request, stops: list[str], healed: int | None) -> Callable[[], Detokenizer]:
+        removed = b"" if healed is None else self.vocabulary.pieces[healed]
+        new_turn = request.is_chat and not (request.continue_final_message or request.answer_prefix or removed)
+        strip_space = self.vocabulary.pads_start and new_turn
+        return partial(Detokenizer, self._pieces(request), stops, healed=removed, strip_space=strip_space)
 
 
 def output_format_for(request: Request, parser: str | None, tokenizer: Any) -> OutputFormat:
