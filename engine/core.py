@@ -51,9 +51,9 @@ class Engine:
     ) -> None:
         """`backend` takes vLLM's place, as scripted tokens do in tests and benchmarks.
 
-        `while_loading` is called in another thread while vLLM loads the weights, as for a front end's imports.
+        `while_loading` is called in another thread while vLLM loads the weights. Front ends do slow imports in it.
         """
-        from .model import load_model  # Its imports are slow, and `spout --help` has no use for them.
+        from .model import load_model  # At the top of the file, its slow imports would delay `spout --help`.
 
         self.settings = Settings(**(settings.model_dump() if settings else {}) | values)
         self.failure: Future[str] = Future()
@@ -65,7 +65,8 @@ class Engine:
         self._streams: set[Stream] = set()
         self._slots = FairQueue(self.settings.max_concurrency)
         self._mix_slots = FairQueue(self.settings.max_mixes)
-        self._running = self._steps = self._prepared = self._fetching = 0  # For the watchdog.
+        # The watchdog reads these counters to tell an idle engine from a stalled one.
+        self._running = self._steps = self._prepared = self._fetching = 0
         self._input_threads = InputThreads()
         self._thread = LoopThread("spout-engine")
         try:
@@ -86,7 +87,7 @@ class Engine:
         requests = list(map(self._with_defaults, requests))
         if not 0 < n * len(requests) <= MAX_CHOICES:
             raise RequestError("n", f"times the number of prompts should be from 1 to {MAX_CHOICES}")
-        if any((request.seed or 0) + n > 2**63 for request in requests):  # A GPU keeps a seed in 64 bits.
+        if any((request.seed or 0) + n > 2**63 for request in requests):  # vLLM stores seeds as int64.
             raise RequestError("seed", f"plus n should be at most {2**63}")
         streams = [Stream(interval) for _ in range(n * len(requests))]
         self._streams.update(streams)
@@ -99,7 +100,7 @@ class Engine:
 
         def forget(_: object) -> None:
             for stream in streams:
-                stream.cancel()  # This does nothing to one that has ended.
+                stream.cancel()  # A stream that has already ended ignores this.
             self._streams.difference_update(streams)
 
         serving = self.submit(self._serve(requests, streams, time.perf_counter()))
@@ -145,7 +146,7 @@ class Engine:
 
     @property
     def metrics(self) -> "Collector | None":
-        """For Prometheus, if the engine was made with `metrics`."""
+        """The Prometheus collector, if the engine was made with `metrics=True`."""
         return self.model.metrics
 
     def describe(self) -> Json:
@@ -167,14 +168,16 @@ class Engine:
         return asyncio.run_coroutine_threadsafe(coroutine, self._thread.loop)
 
     async def run_in_thread(self, work: Callable[[], T], characters: int) -> T:
-        """Do work on an input of about this size in a thread, where it can't hold up the streams."""
+        """Run `work` in a thread, where it can't block the streams. The input's size selects the thread pool."""
         return await self._input_threads.run(work, characters)
 
     def halt(self, reason: str) -> None:
         """Take no more requests, and fail those that are running with `reason`."""
         self.problem = self.problem or reason
         streams = self._streams.copy()
-        for stream in streams:  # First all of them end, as stopping one cancels the other choices of its caller.
+        # Aborting one stream cancels the other choices of its call. Finish them all first, or their readers would
+        # get `CancelledError` in place of the reason.
+        for stream in streams:
             stream.finish(EngineError(self.problem))
         for stream in streams:
             stream.abort()
@@ -220,7 +223,7 @@ class Engine:
                 stream.finish(SpoutError(f"The request failed with an internal {type(errors.exceptions[0]).__name__}."))
 
     async def _prepare(self, requests: Sequence[Request], n: int, held: AsyncExitStack) -> list["PreparedRequest"]:
-        self._fetching += n * len(requests)  # Downloads have time limits of their own.
+        self._fetching += n * len(requests)  # The watchdog ignores these, as downloads have their own timeouts.
         try:
             attachments = [await self.model.fetch(request, held, self.run_in_thread) for request in requests]
         finally:
@@ -244,7 +247,7 @@ class Engine:
         adapter = prepared.params.adapter
         adapter_slot = self._adapter_slots.slot(adapter.id) if adapter else nullcontext()
         mix_slot = self._mix_slots.slot(caller) if prepared.request.mixes else nullcontext()
-        with self._measured(stream):
+        with self._recording_metrics(stream):
             async with adapter_slot, mix_slot, self._slots.slot(caller):
                 stream.start()
                 self._running += 1
@@ -256,7 +259,7 @@ class Engine:
                     self._running -= 1
 
     @contextmanager
-    def _measured(self, stream: Stream) -> Iterator[None]:
+    def _recording_metrics(self, stream: Stream) -> Iterator[None]:
         metrics, usage, outcome = self.model.metrics, stream.usage, "cancelled"
         if metrics:
             metrics.start(usage)
@@ -266,7 +269,9 @@ class Engine:
             outcome = "error"
             raise
         finally:
-            if metrics:  # A stream that fails, or whose sibling is cancelled, is ended only after this.
+            if metrics:
+                # If this answer failed, or was cancelled along with another choice, its stream is not finished yet.
+                # The metrics would then see no end time and no outcome.
                 usage.ended, usage.outcome = usage.ended or time.perf_counter(), usage.outcome or outcome
                 metrics.finish(usage)
 
@@ -292,12 +297,12 @@ MakeEngine = Callable[..., Engine]
 
 
 def _size(requests: Sequence[Request]) -> int:
-    """The work of preparing these. Even a small image is a large job for a model's processor."""
+    """The cost of preparing these, in characters. Each image counts as a large input, as all are slow to process."""
     return sum(request.characters + MAX_IMAGE_BYTES * len(request.image_sources) for request in requests)
 
 
 def _check_totals(prepared: list["PreparedRequest"], n: int) -> None:
-    """The limits on all the answers of one call together."""
+    """Check the limits that apply to all the answers of one call together."""
     prompts = [(len(one.prompt), one.request.prompt_logprobs) for one in prepared]
     if (n - 1) * max(length for length, _ in prompts) > MAX_REPEATED_TOKENS:
         raise RequestError("n", f"would repeat the prompt past the limit of {MAX_REPEATED_TOKENS:,} tokens")

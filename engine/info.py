@@ -37,16 +37,16 @@ class ModelInfo:
         return self._model.vocabulary.pieces[token]
 
     def token_strings(self, tokens: list[int]) -> list[str]:
-        """As the vocabulary spells them."""
+        """Each token as the tokenizer's vocabulary spells it, such as `Ġthe`."""
         return list(self._model.tokenizer.convert_ids_to_tokens(tokens))
 
     def empty_prompt(self, add_special_tokens: bool) -> list[int]:
-        """The ids of a prompt with no text, which no `Request` can have."""
+        """The ids of an empty prompt. `Engine.tokenize` can't give them, because `Request` refuses an empty prompt."""
         return self._model.prompter.encode("", add_special_tokens)
 
 
 def describe_hardware() -> Json:
-    """What is known about the device, which needs no model."""
+    """Facts about the device. It works without a loaded model."""
     from .backend.vllm.hardware import find_hardware
 
     facts = asdict(find_hardware(installed_device()))

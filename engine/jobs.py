@@ -59,8 +59,8 @@ class JobQueue:
         self._lock = RLock()
         self._waiting: OrderedDict[Job, None] = OrderedDict()
         self._running: dict[Job, Stream] = {}
-        self._with_model: set[Job] = set()
-        # Ready events, and jobs whose stream has news.
+        self._prefill_reported: set[Job] = set()
+        # It holds events that are ready to yield, and jobs whose stream has something to read.
         self._inbox: SimpleQueue[Event | Job] = SimpleQueue()
 
     def enqueue(self, request: Request | str, id: object = None) -> Job:
@@ -102,7 +102,7 @@ class JobQueue:
 
     def _start_jobs(self) -> None:
         with self._lock:
-            # Twice the engine's slots keeps it full while the caller is busy with an event.
+            # Jobs start only here. Without a backlog, slots would stand idle while the caller handles an event.
             while self._waiting and len(self._running) < 2 * self._engine.settings.max_concurrency:
                 self._start(self._waiting.popitem(last=False)[0])
 
@@ -115,7 +115,7 @@ class JobQueue:
             self._running[job].watch(lambda: self._inbox.put(job))
 
     def _read(self, job: Job) -> None:
-        """Turn a stream's news into events. They go by the inbox, so that leaving the loop loses none."""
+        """Turn a stream's new output into events. They are queued, so a caller's `break` loses none."""
         if (stream := self._running.get(job)) is None:
             return
         chunk, end = None, None
@@ -125,8 +125,8 @@ class JobQueue:
             end = Event(job, "done", cancelled=True)
         except SpoutError as error:
             end = Event(job, "done", error=error)
-        if stream.started and job not in self._with_model:
-            self._with_model.add(job)
+        if stream.started and job not in self._prefill_reported:
+            self._prefill_reported.add(job)
             self._inbox.put(Event(job, "prefill"))
         if chunk and (chunk.text or chunk.reasoning):
             own = None if chunk.summary else chunk
@@ -135,6 +135,6 @@ class JobQueue:
             end = Event(job, "done", summary=chunk.summary, tool_calls=chunk.tool_calls, chunk=chunk)
         if end:
             self._inbox.put(end)
-            self._with_model.discard(job)
+            self._prefill_reported.discard(job)
             with self._lock:
                 del self._running[job]

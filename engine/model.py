@@ -39,14 +39,14 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Attachments:
-    """What a request names and doesn't hold, once it has been fetched."""
+    """A request's adapter and images, once they have been fetched."""
 
     adapter: Adapter | None = None
     images: Mapping[ImageSource, PromptImage] = field(default_factory=dict)
 
 
 class ChatFormat:
-    """All that follows from a chat template. An adapter can have its own."""
+    """The prompter, thinking markers and tool parser of one chat template. An adapter can bring its own template."""
 
     def __init__(self, settings: Settings, tokenizer: Any, end_tokens: Iterable[int]) -> None:
         self.prompter = Prompter(
@@ -59,7 +59,7 @@ class ChatFormat:
         form, added_tokens = self.prompter.thinking.format, tokenizer.get_added_vocab()
         self.markers = Markers(form, added_tokens) if form else None
         self.harmony = bool(form and form.channels)
-        if self.harmony and CALL_END in added_tokens:  # Some of gpt-oss's checkpoints leave it out.
+        if self.harmony and CALL_END in added_tokens:  # Some gpt-oss checkpoints don't list it as an end token.
             self.prompter.end_tokens |= {added_tokens[CALL_END]}
         self.tool_parser = find_parser(self.prompter.template.sample_calls, tokenizer, settings.tool_parser)
 
@@ -120,7 +120,7 @@ class Model:
         return self._format_for(attachments).prompter.tokenize(request, self._placer(request, attachments))
 
     def prepare(self, request: Request, attachments: Attachments | None = None) -> PreparedRequest:
-        """This can take a while, so call it in a thread."""
+        """Tokenise and check a request. Call it in a thread, because a long prompt would block the event loop."""
         for name in ("prompt_token_ids", "logit_bias", "allowed_token_ids", "stop_token_ids"):
             self.check_token_ids(name, getattr(request, name) or ())
         self._check_supported(request)
@@ -152,8 +152,8 @@ class Model:
             images=model_input.images,
         )
         healed, thinks = None, model_input.phase is not Phase.ANSWER
-        # After thinking, the answer goes on from no text but its prefix.
-        if request.token_healing and (model_input.after_thinking or not thinks):
+        # If the model thinks first, the answer doesn't continue the prompt, so only an `answer_prefix` can be healed.
+        if request.token_healing and (model_input.prefix_tokens or not thinks):
             params, healed = remove_last_token(params, self.vocabulary, chat.prompter.control_tokens)
         bans = None
         if request.banned_strings:
@@ -161,7 +161,7 @@ class Model:
             bans = BannedStrings(request.banned_strings, self.vocabulary, pieces, prefix, healed)
         thinking = None
         if chat.markers and thinks:
-            lengths = [len(ids) - model_input.after_thinking for ids in model_input.sequences]
+            lengths = [len(ids) - model_input.prefix_tokens for ids in model_input.sequences]
             encode = chat.prompter.encode_continuation
             thinking = Thinking(request, chat.markers, self._pieces(request), model_input.phase, lengths, encode, bans)
         return PreparedRequest(
@@ -224,14 +224,14 @@ class Model:
         )
 
     def _sequence_breakers(self, request: Request) -> TokenMask:
-        """The tokens that hold one of DRY's breakers. For a breaker that no token holds, the last of its own."""
+        """The tokens that contain one of DRY's sequence breakers. A breaker that spans tokens gives its last token."""
         found = [(breaker, self.vocabulary.search.containing(breaker)) for breaker in request.dry_sequence_breakers]
         return self.vocabulary.mask(
             *(tokens if len(tokens) else self.prompter.encode(f"a{breaker}")[-1:] for breaker, tokens in found)
         )
 
     def _pieces(self, request: Request) -> Sequence[bytes]:
-        # Some families mark a tool call with a special token.
+        # Some families mark a tool call with a special token, which the tool parser would otherwise never see.
         special = request.offers_tools or not request.skip_special_tokens
         return self.vocabulary.pieces_with_special if special else self.vocabulary.pieces
 

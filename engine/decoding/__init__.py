@@ -1,1 +1,1 @@
-"""From the model's input to an answer: ways to step a request, and its tokens as text and tool calls."""
+"""From the model's input to an answer: the decoding loops, and turning their tokens into text and tool calls."""

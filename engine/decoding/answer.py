@@ -13,12 +13,12 @@ from .text import Detokenizer
 from .vocabulary import Vocabulary
 
 # JSON has no infinity. OpenAI's API gives this for a token that can't occur.
-_LEAST_LOGPROB = -9999.0
+_MIN_LOGPROB = -9999.0
 
 
 def token_logprobs(positions: Iterable[Logprobs], vocabulary: Vocabulary) -> list[TokenLogprob]:
     def entry(token: int, logprob: float, rank: int, top: tuple[TokenLogprob, ...] = ()) -> TokenLogprob:
-        return TokenLogprob(token, vocabulary.pieces_with_special[token], max(_LEAST_LOGPROB, logprob), rank, top)
+        return TokenLogprob(token, vocabulary.pieces_with_special[token], max(_MIN_LOGPROB, logprob), rank, top)
 
     return [
         entry(token, logprob, rank, tuple(entry(*other, place) for place, other in enumerate(top, 1)))
@@ -73,7 +73,7 @@ class Answer:
         return self._end_token if self._end_token in (self._request.stop_token_ids or ()) else None
 
     def begin(self) -> None:
-        """Take all that follows as the answer, even blanks and what looks like a marker."""
+        """Treat every later token as the answer, even whitespace and text that looks like a thinking marker."""
         self._splitting = False
 
     def push(self, step: Step) -> tuple[str, str]:
@@ -85,13 +85,13 @@ class Answer:
         text = self._detokenizer.push(tokens[:-1] if ends else tokens)
         if ends and not self._detokenizer.stopped:
             self._end_token = tokens[-1]
-        return "", self._pass(text)
+        return "", self._without_calls(text)
 
     async def finish(self) -> tuple[str, str, tuple[ToolCall, ...]]:
         """The reasoning and the text that were held back, and the tool calls."""
         reasoning, rest = self._splitter.finish() if self._splitter and self._splitting else ("", "")
         self._answered |= bool(rest)
-        text = self._pass(self._detokenizer.finish(rest))
+        text = self._without_calls(self._detokenizer.finish(rest))
         calls: tuple[ToolCall, ...] = ()
         if self._calls:
             held, may_hold_calls = self._calls.held()
@@ -113,10 +113,10 @@ class Answer:
             self._answered |= bool(said)
             if self._detokenizer.stopped:
                 break
-        return self._shown(reasoning), text and self._pass(text)
+        return self._shown(reasoning), text and self._without_calls(text)
 
     def _shown(self, reasoning: str) -> str:
         return reasoning if self._request.include_reasoning else ""
 
-    def _pass(self, text: str) -> str:
+    def _without_calls(self, text: str) -> str:
         return self._calls.push(text) if self._calls else text

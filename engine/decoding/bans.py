@@ -1,4 +1,4 @@
-"""Banned strings: hold back the tokens that could begin one, and if it comes, go back and take another way."""
+"""Banned strings: hold back the tokens that could begin one, and backtrack and resample if one is completed."""
 
 import asyncio
 import codecs
@@ -12,18 +12,19 @@ from ..request.errors import RequestError
 from .text import StringSet
 from .vocabulary import Vocabulary
 
-# How often the answer may go back to one position. After that, only the token that completes a string is replaced.
-MAX_DETOURS = 4
-# The few tokens that complete a longer rest of a string are not worth a search. Each is ruled out once it has come.
-_LONGEST_REST = 16
+# How often decoding may backtrack to one position. After that, only the token that completes a string is resampled.
+MAX_BACKTRACKS = 4
+# Few tokens can complete a banned string that lacks more characters than this, so the vocabulary isn't searched for
+# them. Such a token is masked only after it has been sampled.
+_MAX_SEARCHED_SUFFIX = 16
 
 
 class _Text(NamedTuple):
     """The answer so far, case-folded."""
 
     length: int = 0
-    tail: str = ""  # Its end, as far as that could still become a banned string.
-    partial: bytes = b""  # The start of a character.
+    tail: str = ""  # The end of the text that could still become a banned string.
+    partial: bytes = b""  # The bytes of an incomplete UTF-8 character.
 
     def reaches_past(self, offset: int) -> bool:
         return self.length + bool(self.partial) > offset
@@ -32,17 +33,17 @@ class _Text(NamedTuple):
 class _Held(NamedTuple):
     token: int
     logprobs: Sequence[Logprobs]
-    text: _Text  # With this token.
+    text: _Text  # The answer up to and including this token.
 
 
 @dataclass
 class _Branch:
-    """The position that the answer last went back to. It never goes back further, which is why it always ends."""
+    """The position that decoding last backtracked to. It never backtracks further, so it always terminates."""
 
     position: int
-    allowed: TokenMask  # These complete no banned string, as far as is known.
-    tried: list[int] = field(default_factory=list)  # These led to one.
-    detours: int = MAX_DETOURS
+    allowed: TokenMask  # The tokens that are not known to complete a banned string here.
+    tried: list[int] = field(default_factory=list)  # The tokens that were sampled here and led to a banned string.
+    backtracks: int = MAX_BACKTRACKS
 
 
 class BannedStrings:
@@ -57,7 +58,7 @@ class BannedStrings:
         self._vocabulary = vocabulary
         self._pieces = pieces
         self._healed = healed
-        # A token that holds a whole banned string is never sampled, so it needs no going back.
+        # A token that holds a whole banned string is never sampled, so it needs no backtracking.
         self._clean = ~vocabulary.mask(*map(vocabulary.folded.containing, self._folded))
         context = prefix[-max(map(len, self._folded)) - 256 :].encode()
         self._start = self._extend(_Text(), context.removesuffix(b"" if healed is None else pieces[healed]))[0]
@@ -84,7 +85,7 @@ class BannedStrings:
                 if held:
                     yield _release(held, len(held), written)
                 return
-            count, branch = await asyncio.to_thread(self._go_back, params, branch, held, text, len(written), match)
+            count, branch = await asyncio.to_thread(self._backtrack, params, branch, held, text, len(written), match)
             if count:
                 text = held[count - 1].text
                 yield _release(held, count, written)
@@ -111,25 +112,25 @@ class BannedStrings:
         after = _Text(offset + len(window), window[self._strings.hold_from(window) :], data[used:])
         return after, offset + span[0] if span else None
 
-    def _go_back(
+    def _backtrack(
         self, params: DecodeParams, branch: _Branch, held: list[_Held], text: _Text, position: int, match: int
     ) -> tuple[int, _Branch]:
         """How many of the held tokens stay, and what may follow them."""
         count, last = _count_before(held, match), len(held) - 1
-        if position + count == branch.position and (not branch.detours or held[count].token in branch.tried):
+        if position + count == branch.position and (not branch.backtracks or held[count].token in branch.tried):
             count = last
         token = held[count].token
         if position + count != branch.position:
             branch = self._branch(params, position + count, held[count - 1].text if count else text)
-        elif count == last and not branch.allowed[token]:  # The engine samples such a token only if it has no other.
+        elif count == last and not branch.allowed[token]:  # vLLM samples a masked token only if all are masked.
             if not branch.tried:
                 raise RequestError("banned_strings", "leave no token with which the answer could go on")
-            branch.tried, branch.detours = [], 0
+            branch.tried, branch.backtracks = [], 0
         if count == last:
             branch.allowed[token] = False
         else:
             branch.tried.append(token)
-            branch.detours -= 1
+            branch.backtracks -= 1
         return count, branch
 
     def _branch(self, params: DecodeParams, position: int, text: _Text) -> _Branch:
@@ -138,17 +139,17 @@ class BannedStrings:
             string[len(tail) :]
             for tail in tails
             for string in self._folded
-            if 0 < len(string) - len(tail) <= _LONGEST_REST and string.startswith(tail)
+            if 0 < len(string) - len(tail) <= _MAX_SEARCHED_SUFFIX and string.startswith(tail)
         }
         allowed = self._clean & ~self._vocabulary.mask(*map(self._vocabulary.folded.starting_with, rests))
         if position == 0 and params.first_tokens is not None and self._healed is not None:
             allowed &= params.first_tokens
-            allowed[self._healed] = True  # It adds no text.
+            allowed[self._healed] = True  # It only restores the prompt, so it adds no text to the answer.
         return _Branch(position, allowed)
 
 
 def next_seed(seed: int) -> int:
-    """For a restart. With the same seed, the CPU's sampler would draw the answer's first random numbers again."""
+    """The seed for a restarted request. With the same seed, the CPU's sampler would repeat its random numbers."""
     return (seed * 6364136223846793005 + 1) % 2**63
 
 

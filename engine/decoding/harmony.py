@@ -56,10 +56,10 @@ class HarmonySplitter(Splitter):
         if recipient and recipient[1] and self._request.offers_tools:
             self.calling = True
             return _CALL + recipient[2] + _MESSAGE
-        # A message to a tool that nobody offered, such as the browser that it was trained with, is no answer.
+        # A call to a tool that the request didn't offer, such as gpt-oss's built-in browser, counts as reasoning.
         if recipient or header.partition(self._channel)[2].lstrip().startswith("analysis"):
             self.phase = Phase.THINKING
-            self._blanks = "\n\n" if self._has_reasoned else ""
+            self._whitespace = "\n\n" if self._has_reasoned else ""
             return ""
         separator, self._has_answered = "\n\n" if self._has_answered else "", True
         return separator
@@ -85,7 +85,7 @@ def calls_or_json(request: Request) -> bool:
 
 
 class HarmonyOutputFormat(OutputFormat):
-    """For a request with tools. A call has a channel of its own, so a schema need only constrain the final one."""
+    """The format of a request with tools. Calls have their own channel, so a schema constrains only the final one."""
 
     def __init__(self, request: Request) -> None:
         self._final: OutputFormat | None = None

@@ -18,7 +18,7 @@ _NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": Fal
 
 
 def _check_schema(schema: Any, field: str) -> None:
-    """The checks that are quick. The backend makes the rest when it compiles the schema."""
+    """Make the quick checks. The backend makes the others when it compiles the schema."""
     if not isinstance(schema, dict):
         raise RequestError(field, "needs a JSON Schema, as an object")
     if len(json.dumps(schema)) > MAX_SCHEMA_BYTES:
@@ -72,7 +72,7 @@ def _arguments_schema(function: Json) -> Json:
 
 
 def _call_schema(functions: list[Json]) -> Json:
-    """One call. Each function's schema keeps its own definitions, whose names may clash with another's."""
+    """The schema of one call. Each function's `$defs` stay nested under it, because their names could clash."""
     definitions, calls = {}, []
     for number, function in enumerate(functions):
         own = {key: value for key, value in _arguments_schema(function).items() if key not in ("$id", "id", "$schema")}
@@ -100,7 +100,7 @@ def _rebase(node: Any, base: str) -> Any:
 
 
 class OutputFormat:
-    """`schema` constrains the answer, and `field` is the one to blame for it.
+    """`schema` constrains the answer, and `field` is the request field that errors about the schema name.
 
     A call begins with one of `markers` anywhere in the answer, or with one of `openings` at its start.
     """
@@ -130,11 +130,14 @@ class OutputFormat:
             )
         elif parser and self.schema is None:
             self.markers, self.openings = parser.markers, parser.openings
-        elif parser and self._tools and not request.answer_prefix:  # A prefix has already begun the text.
+        elif parser and self._tools and not request.answer_prefix:  # `answer_prefix` rules out a call.
             self._allow_calls(parser)
 
     def _allow_calls(self, parser: ToolParser) -> None:
-        """Beside `response_format`. The model chooses a call by beginning it in its own way, and it is then forced."""
+        """Allow a tool call in place of the JSON that `response_format` asks for.
+
+        The model chooses a call by writing its family's marker. The grammar then constrains the rest of the call.
+        """
         functions = [tool["function"] for tool in self._tools]
         calls = _calls_schema(functions, self._request.parallel_tool_calls)
         markers = [marker for marker in parser.markers if not marker.startswith("{")]

@@ -7,10 +7,11 @@ from ..backend.protocol import Phase, ThinkingFormat
 from ..request.fields import Request
 from .text import StringSet
 
-# Surrogates are in no decoded text, so a model that spells a marker out can't be taken to have written its token.
+# Each marker token is represented by a surrogate, which decoded text never contains. Otherwise a marker that the
+# model spells out in ordinary tokens would be mistaken for the real token.
 _FIRST_SYMBOL = 0xD800
-# A reply that begins with more blanks than this is not about to think.
-_MOST_BLANKS = 32
+# A reply that begins with more whitespace characters than this is treated as having no thinking.
+_MAX_LEADING_WHITESPACE = 32
 
 
 class Markers:
@@ -18,7 +19,7 @@ class Markers:
 
     def __init__(self, form: ThinkingFormat, added_tokens: Mapping[str, int]) -> None:
         self.format = form
-        # The splitter looks for an opening after the blanks, so a header's own space must not count.
+        # The splitter strips whitespace before it looks for a marker, so one with a leading space would never match.
         texts = (form.start.lstrip(), form.end, form.turn, form.answer.lstrip())
         names = [name for name in added_tokens if name.startswith(("<", "[")) and any(name in text for text in texts)]
         self._by_name = {name: chr(_FIRST_SYMBOL + at) for at, name in enumerate(sorted(names, key=len, reverse=True))}
@@ -38,7 +39,7 @@ class Markers:
 
 
 class Splitter:
-    """Thinking counts only at the start of a reply. The markers, and the blanks around them, are left out."""
+    """Thinking counts only at the start of a reply. The markers, and the whitespace around them, are left out."""
 
     def __init__(
         self, markers: Markers, pieces: Sequence[bytes], request: Request, end_tokens: frozenset[int], phase: Phase
@@ -57,7 +58,7 @@ class Splitter:
         self._held_tokens = 0
         self._has_reasoned = False
         self._past_header = False
-        self._blanks = ""
+        self._whitespace = ""
 
     def ends_at(self, token: int) -> bool:
         """Whether this token would end the reply. In some families, the one that ends a turn also closes thinking."""
@@ -67,7 +68,7 @@ class Splitter:
         return not closes or token in (self._request.stop_token_ids or ())
 
     def push(self, token: int) -> tuple[str, str]:
-        """What the reasoning and the answer have gained."""
+        """The new reasoning text and the new answer text."""
         thinking = self.phase is Phase.THINKING
         if symbol := self.markers.symbols.get(token):
             self._utf8.reset()  # A budget can close the thinking in the middle of a character.
@@ -76,17 +77,17 @@ class Splitter:
             self.reasoning_tokens += 1
             self._held_tokens = self._held_tokens + 1 if self.held and not reasoning else 0
         elif thinking:
-            self.reasoning_tokens -= self._held_tokens  # They turned out to spell the marker.
+            self.reasoning_tokens -= self._held_tokens  # The held tokens were the end marker, not reasoning.
             self._held_tokens = 0
         return reasoning and self._trim(self._plain(reasoning)), answer and self._plain(answer)
 
     def finish(self) -> tuple[str, str]:
-        """The held text, of a reply that ended in what could have become a marker."""
+        """Release the text that was held because it could have become a marker."""
         held, self.held = self.held, ""
         if self.phase is Phase.THINKING:
             return self._trim(self._plain(held)), ""
         if self.phase is Phase.HEADER and not self._past_header and self.markers.answer.startswith(held):
-            return "", ""  # Muse's header begins with plain words, which are no answer.
+            return "", ""  # Muse's header begins with plain words, which aren't part of the answer.
         return "", held if held == self._plain(held) else ""
 
     def _split(self, text: str) -> tuple[str, str]:
@@ -112,21 +113,23 @@ class Splitter:
                 text = rest[len(opening) :]
                 continue
             text = text if self.phase is Phase.START else rest
-            if len(text) - len(rest) <= _MOST_BLANKS and any(marker.startswith(rest) for marker in markers.openings):
+            if len(text) - len(rest) <= _MAX_LEADING_WHITESPACE and any(
+                marker.startswith(rest) for marker in markers.openings
+            ):
                 self.held = text
                 return reasoning, ""
             self.phase = Phase.ANSWER
             return reasoning, text
 
     def _plain(self, text: str) -> str:
-        """A marker's token that marks nothing here is like any other token."""
+        """Turn symbols back into their tokens' text, for marker tokens in a place where they have no meaning."""
         return text if text.isascii() else text.translate(self._as_text)
 
     def _trim(self, text: str) -> str:
-        """Blanks wait until more reasoning follows them."""
+        """Hold whitespace back until more reasoning follows, so that the reasoning never begins or ends with it."""
         text = text if self._has_reasoned else text.lstrip()
         if not (body := text.rstrip()):
-            self._blanks += text
+            self._whitespace += text
             return ""
-        gained, self._blanks, self._has_reasoned = self._blanks + body, text[len(body) :], True
+        gained, self._whitespace, self._has_reasoned = self._whitespace + body, text[len(body) :], True
         return gained

@@ -1,4 +1,4 @@
-"""Token ids in, the growth of the cumulative text out, cut at stop strings."""
+"""Incremental detokenisation, and matching of stop strings."""
 
 import codecs
 import re
@@ -26,7 +26,7 @@ class StringSet:
         return min(matches)[::-1] if matches else None
 
     def hold_from(self, text: str) -> int:
-        """Where the end of the text begins that could still become one of the strings."""
+        """The start of the longest suffix of `text` that could still become one of the strings."""
         for opening in self.openings.finditer(text):
             tail = text[opening.start() :]
             nearest = bisect_left(self._strings, tail)
@@ -39,7 +39,7 @@ class StopMatcher:
     """Passes text through, holding back only what could still become a stop string."""
 
     def __init__(self, stops: Iterable[str], context: str = "") -> None:
-        """A stop string may begin in `context`, the text before ours, which is itself never passed on."""
+        """A stop string may begin in `context`, which comes before the pushed text and is never output."""
         self._stops = StringSet(stops)
         self._held = context[self._stops.hold_from(context) :]
         self._held_context = len(self._held)
@@ -66,7 +66,7 @@ class StopMatcher:
 
 
 class Detokenizer:
-    """Each call returns what the whole text has gained. A token costs the same however long that text is."""
+    """Each call returns only the new text. A token costs the same however long the answer is."""
 
     def __init__(
         self, pieces: Sequence[bytes], stops: Iterable[str] = (), healed: bytes = b"", strip_space: bool = False
@@ -102,7 +102,7 @@ class Detokenizer:
         return gained
 
     def push_text(self, text: str) -> str:
-        """The same for one token that has been decoded already."""
+        """Like `push`, for one token that has already been decoded."""
         self.tokens += 1
         if self._strip_space and text:
             text, self._strip_space = text.removeprefix(" "), False
@@ -112,5 +112,5 @@ class Detokenizer:
         return self._pieces[token].decode(errors="replace")
 
     def finish(self, rest: str = "") -> str:
-        """The held text, and any `rest` that was held before it got here. Half a character is left out."""
+        """Release the held text and `rest`, which the reasoning splitter held. An incomplete character is dropped."""
         return (self._matcher.push(rest) if rest else "") + self._matcher.flush()

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from tokenizers import Tokenizer
 
 _BYTE_PIECE = re.compile(r"<0x([0-9A-F]{2})>")
-_BOUNDARY = "\ud800"  # No valid text has it.
+_BOUNDARY = "\ud800"  # It separates tokens in a search. No valid text contains this surrogate.
 
 
 def _byte_level_alphabet() -> dict[int, int]:
@@ -27,7 +27,7 @@ def _byte_level_alphabet() -> dict[int, int]:
 
 
 class TokenSearch:
-    """Finds tokens by their text. All of it is one string, so that a search runs in C."""
+    """Finds tokens by their text. The whole vocabulary is joined into one string, so that a search runs in C."""
 
     def __init__(self, texts: Iterable[str]) -> None:
         marked = [_BOUNDARY + text for text in texts]
@@ -46,7 +46,7 @@ class TokenSearch:
 class Vocabulary:
     """`pieces[id]` is a token's bytes. Special tokens and the model's padding ids have none."""
 
-    def __init__(self, tokenizer: "Tokenizer", size: int = 0) -> None:
+    def __init__(self, tokenizer: "Tokenizer", size: int) -> None:
         decoder = json.loads(tokenizer.decoder.__getstate__()) if tokenizer.decoder else {}
         steps = {step.get("type"): step for step in decoder.get("decoders", [decoder])}
         if not steps.keys() & {"ByteLevel", "ByteFallback", "Metaspace"}:

@@ -40,7 +40,7 @@ def _processor_template(tokenizer: Any) -> str | None:
 
 
 def _renderers(tokenizer: Any, name: str | None) -> tuple[Renderer, Renderer]:
-    """For chats without tools, and for those with them. Most checkpoints have one template for both."""
+    """The renderers for chats without tools and with tools. Most checkpoints have one template for both."""
     own = load_template(name) if name else tokenizer.chat_template
     processors = None if name else _processor_template(tokenizer)
     named = own if isinstance(own, dict) and own else {"default": own or processors or load_template("chatml")}
@@ -70,10 +70,10 @@ class ChatTemplate:
         self.answer_lead = lead if lead.isspace() else ""
         self.image_placeholder = plain.image_placeholder
         self.sample = plain.image_placeholder + sample
-        """What the template writes of its own. The added tokens in it are control tokens, special or not."""
+        """A rendered sample chat. Added tokens in it count as control tokens, even if they aren't marked special."""
         self.thinking_tags = plain.thinking_tags | for_tools.thinking_tags
         self.sample_calls = for_tools.sample_calls(self.turn_end) if for_tools.takes_tools else None
-        """How the model may write the sample call. `None` where Spout describes the tools and the syntax itself."""
+        """The ways in which the model may write the sample tool call, or `None` if the template takes no tools."""
         self._plain = _TurnOrder(plain)
         self._for_tools = self._plain if for_tools is plain else _TurnOrder(for_tools)
 
@@ -96,7 +96,7 @@ def _as_turn(message: Json) -> Json:
             call | {"function": call["function"] | {"arguments": parse_arguments(call["function"]["arguments"])}}
             for call in calls
         ]
-        check_size({"messages": shaped})  # The arguments were only text when the request was checked.
+        check_size({"messages": shaped})  # The request's own check saw the arguments only as a string.
     return shaped
 
 
@@ -123,10 +123,13 @@ class _TurnOrder:
             later = [one | {"role": "user"} if one["role"] == "system" else one for one in later]
         if later and later[0]["role"] == "assistant" and not self._takes_greeting:
             later.insert(0, turn("user", ""))
-        return self._fold(opening + later)
+        return self._merge_consecutive(opening + later)
 
     def _escape_tags(self, one: Json) -> Json:
-        """Only an answer's content can hold its thinking. This comes first, as calls may be written into it."""
+        """Escape the thinking tags in an assistant turn's name and tool calls, where they are only text.
+
+        It must run before the calls are written into the content, where the template would treat the tags as real.
+        """
         if one["role"] != "assistant":
             return one
         escape = self.renderer.thinking_guard.escape
@@ -144,14 +147,14 @@ class _TurnOrder:
             return [one]
         return [one | {"tool_calls": [call]} | ({"content": ""} if index else {}) for index, call in enumerate(calls)]
 
-    def _fold(self, turns: list[Json]) -> list[Json]:
-        repeats_fold = not (self._takes_repeats and self._takes_system)
-        folded: list[Json] = []
+    def _merge_consecutive(self, turns: list[Json]) -> list[Json]:
+        merges_repeats = not (self._takes_repeats and self._takes_system)
+        merged: list[Json] = []
         for role, run in groupby(turns, key=lambda one: one["role"]):
             group = list(run)
-            leads = role == "system" and not folded
+            leads = role == "system" and not merged
             only_text = role != "tool" and not any("tool_calls" in one for one in group)
-            if len(group) > 1 and (leads or repeats_fold) and only_text:
+            if len(group) > 1 and (leads or merges_repeats) and only_text:
                 group = [turn(role, join([one["content"] for one in group], "\n\n"))]
-            folded += group
-        return folded
+            merged += group
+        return merged

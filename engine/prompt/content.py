@@ -27,13 +27,14 @@ def map_text(change: Callable[[str], str], content: Content) -> Content:
 
 
 def join(contents: Sequence[Content], separator: str) -> Content:
-    """A string, unless there are images to keep in their places."""
+    """The result is a string, or a list of parts if there are images."""
     if not any(map(has_image, contents)):
         return separator.join(map(as_text, contents))
     joined: list[Json] = []
     for content in contents:
         for part in as_parts(separator if joined else []) + as_parts(content):
-            if "text" in part and joined and "text" in joined[-1]:  # Some templates trim each part.
+            # Merge adjacent text parts. Some templates trim each part, which would remove the separator.
+            if "text" in part and joined and "text" in joined[-1]:
                 joined[-1] = joined[-1] | {"text": joined[-1]["text"] + part["text"]}
             else:
                 joined.append(part)

@@ -14,10 +14,10 @@ from threading import Lock
 from cachetools import LRUCache
 from tokenizers import Tokenizer
 
-# Less text than this is not worth a cache entry, nor a wait for the GIL.
+# Text up to this length is tokenised directly. Caching it, or releasing the GIL, would cost more than it saves.
 SHORT_CHARACTERS = 1000
 CACHE_BYTES = 8 * 2**20
-_ENTRY_BYTES = 400  # Its key, and its share of the cache's tables.
+_ENTRY_BYTES = 400  # The overhead of one entry: its key, and its share of the cache's tables.
 
 
 class Encoder:
@@ -34,7 +34,7 @@ class Encoder:
         return list(self._tokenizer.encode_batch_fast([text], add_special_tokens=False)[0].ids)
 
     def encode_cached(self, text: str, cache_salt: str | None) -> list[int]:
-        """The same ids. Only calls with the same salt share pieces, so timing can't reveal another caller's text."""
+        """Like `encode`. Only calls with the same salt share pieces, so timing can't reveal another caller's text."""
         if len(text) <= SHORT_CHARACTERS:
             return self.encode(text)
         ids: list[int] = []
@@ -48,11 +48,11 @@ class Encoder:
                 if _size(known) <= CACHE_BYTES // 8:  # One huge piece must not push all others out.
                     with self._lock:
                         self._cache[key] = known
-            ids[-1:] = known
+            ids[-1:] = known  # A piece begins with the control token that ended the one before.
         return ids
 
     def _pieces(self, text: str) -> Iterator[str]:
-        """A cut depends only on the text before it, so a text that grows keeps its pieces."""
+        """Each cut depends only on the text before it, so a chat that grows still hits its cached pieces."""
         start = 0
         while boundary := self._boundary.search(text, start + SHORT_CHARACTERS):
             yield text[start : boundary.end()]
@@ -69,7 +69,7 @@ def _boundaries(tokenizer: Tokenizer, controls: Collection[str]) -> list[str]:
     def always_found(text: str) -> bool:
         if added[text].single_word or text != text.strip() or text[0] in inner or text in extended:
             return False
-        # A normalised token is looked for last, so any other that begins within it would win.
+        # The tokenizer matches normalised tokens last, so any other added token that overlaps one would win.
         overlapped = not initials.isdisjoint(text[1:]) or any(text[:end] in added for end in range(len(text)))
         return not added[text].normalized or (tokenizer.normalizer is None and not overlapped)
 

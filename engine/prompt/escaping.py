@@ -24,7 +24,10 @@ def unmark(text: str) -> str:
 
 
 class DeletionGuard:
-    """For a template that deletes words, as SmolLM3's does `/think`. `<|im_/thinkend|>` would become a token."""
+    """Stops a template that deletes words from joining a caller's text into a control token.
+
+    SmolLM3's template deletes `/think`, so `<|im_/thinkend|>` would otherwise become `<|im_end|>`.
+    """
 
     def __init__(self, template_source: str, controls: Collection[str]) -> None:
         deletions = re.findall(r"""replace\(\s*(["'])([^"'\\]+)\1\s*,\s*(?:""|'')\s*\)""", template_source)
@@ -62,7 +65,10 @@ class TextEscaper:
         return self.escape_end(self._controls.sub(lambda control: control[0][0] + _MARKER + control[0][1:], value))
 
     def escape_end(self, text: str) -> str:
-        """Whatever comes next could finish a control token that this text begins, also once it has been trimmed."""
+        """Mark the end of a text that ends with the start of a control token, or the next text could complete it.
+
+        Trailing whitespace is no protection, because a template may trim it.
+        """
         trimmed = text.rstrip()
         if self._begins_control(trimmed):
             return trimmed + _MARKER + text[len(trimmed) :]
@@ -70,7 +76,7 @@ class TextEscaper:
 
     def _begins_control(self, text: str) -> bool:
         end = text[len(text) - min(len(text), self._longest) :]
-        # A shortcut for long chats: few strings have a control token's first character this near their end.
+        # This is a fast path for long chats. Few strings have a control token's first character near their end.
         if self._beginnings.isdisjoint(end):
             return False
         return any(end[start:] in self._beginnings for start in range(len(end)))
@@ -84,13 +90,13 @@ class ThinkingGuard:
         self._tags, self._controls = TextEscaper(tags), TextEscaper(controls)
 
     def protect(self, answer: str) -> str:
-        """Gemma 4 joins the text around the thinking. `<|im_<think></think>end|>` would become a token."""
+        """Gemma 4's template cuts the thinking out, so `<|im_<think></think>end|>` would become a control token."""
         pieces = self._pattern.split(answer)
         pieces[:-1:2] = map(self._controls.escape_end, pieces[:-1:2])
         return "".join(pieces)
 
     def escape(self, value: Any) -> Any:
-        """For the other parts of an answer, such as a call's arguments, where a tag is only text."""
+        """Escape the tags outside an answer's content, such as in a tool call's arguments, where they are only text."""
         return self._tags.escape(value)
 
 

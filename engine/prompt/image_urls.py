@@ -15,7 +15,7 @@ _HEADERS = {"Accept": "image/*", "Accept-Encoding": "identity", "User-Agent": "s
 
 
 class ImageError(Exception):
-    """What is wrong with one image, as words that follow "image 1"."""
+    """What is wrong with one image. The message continues a sentence that begins "image 1"."""
 
 
 async def download(address: str, allowed_hosts: Sequence[str], used: int, deadline: float) -> bytes:

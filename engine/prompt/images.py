@@ -26,7 +26,7 @@ from ..request.limits import (
 )
 from .image_urls import ImageError, download
 
-# Pillow has dozens of readers, some of which start other programs. JPEG's also reads MPO.
+# Pillow has dozens of decoders, and some run other programs, so only these are allowed. JPEG includes MPO.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "AVIF", "BMP")
 _HEIC_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"mif1", b"msf1")
 _DATA_URL = re.compile(r"data:[^,]{0,200};base64,", re.IGNORECASE)
@@ -47,7 +47,7 @@ async def load_images(
     deadline = asyncio.get_running_loop().time() + MAX_IMAGE_SECONDS
     for number, source in enumerate(sources, 1):
         used = sum(map(len, files))
-        with _blaming(number):
+        with _naming_image(number):
             if isinstance(source, str) and _WEB_URL.match(source):
                 files.append(await download(source, allowed_hosts, used, deadline))
             else:
@@ -56,14 +56,14 @@ async def load_images(
         check_image_bytes(used + len(files[-1]))
     images = []
     for number, data in enumerate(files, 1):
-        with _blaming(number):
+        with _naming_image(number):
             # A small file can hold many pixels, so each counts as a large job.
             images.append(await run_in_thread(partial(_decode, data), MAX_IMAGE_BYTES))
     return images
 
 
 @contextmanager
-def _blaming(number: int) -> Iterator[None]:
+def _naming_image(number: int) -> Iterator[None]:
     try:
         yield
     except ImageError as error:
@@ -82,7 +82,7 @@ def _read(source: ImageSource) -> bytes:
     if not (start := _DATA_URL.match(source)):
         raise ImageError("should be a data URL (data:image/png;base64,...) or an http(s) URL")
     try:
-        # Encoders wrap lines, use the URL-safe alphabet and drop the padding.
+        # Clients may wrap lines, use the URL-safe alphabet or drop the padding, all of which strict mode refuses.
         text = source[start.end() :].encode("ascii").translate(_URL_SAFE, b" \t\r\n").rstrip(b"=")
         return binascii.a2b_base64(text + b"=" * (-len(text) % 4), strict_mode=True)
     except ValueError:
@@ -103,7 +103,7 @@ def _decode(data: bytes) -> PromptImage:
         if data[4:8] == b"ftyp" and data[8:12] in _HEIC_BRANDS:
             raise ImageError("is HEIC, which Spout can't read. Export it as JPEG") from None
         raise ImageError("is not a JPEG, PNG, WebP, GIF, AVIF or BMP file") from None
-    except Exception as error:  # Each of Pillow's readers has its own types.
+    except Exception as error:  # Each of Pillow's decoders raises its own exception types.
         raise ImageError(f"is damaged or cut short ({error})") from None
 
 
@@ -113,14 +113,14 @@ def _upright_rgb(image: Image.Image) -> Image.Image:
     image.draft(None, size)  # A JPEG can be decoded at a fraction of its size.
     image.load()
     orientation = 1
-    with suppress(Exception):  # Editors often leave broken EXIF data beside a sound picture.
+    with suppress(Exception):  # Image editors often leave broken EXIF data in a file that is otherwise fine.
         orientation = int(image.getexif().get(ExifTags.Base.Orientation, 1))
     if image.mode.startswith("I"):  # Pillow would clip 16-bit grey to 8 bits, and not scale it.
         image = image.point(lambda value: value / 257 + 0.5).convert("L")
         image.info.clear()
     mode = "RGBA" if image.has_transparency_data else "RGB"
     image = (image if image.mode == mode else image.convert(mode)).resize(size, reducing_gap=2)
-    # A new image has none of the file's metadata, by which vLLM could turn it again or mistake it for another.
+    # A new image drops the file's EXIF data. vLLM would rotate by it again, and use its ImageID as a cache key.
     picture = Image.new("RGB", size, "white")
     picture.paste(image, mask=image if mode == "RGBA" else None)
     picture.getexif()[ExifTags.Base.Orientation] = orientation

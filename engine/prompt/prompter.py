@@ -37,15 +37,15 @@ class ModelInput:
     end_tokens: frozenset[int]
     stops: list[str]
     dropped_messages: int
-    phase: Phase = Phase.ANSWER  # Where the reply begins.
-    after_thinking: int = 0  # How many of the last ids are `answer_prefix`, and so wait for the thinking to end.
-    images: Sequence[PlacedImages] = ()  # For each sequence, if there are any.
+    phase: Phase = Phase.ANSWER  # The phase in which the reply begins.
+    prefix_tokens: int = 0  # How many of the last ids are an `answer_prefix` that is held back until thinking ends.
+    images: Sequence[PlacedImages] = ()  # One entry for each sequence, or none if there are no images.
 
 
 class _Prompt(NamedTuple):
     ids: list[int]
     phase: Phase = Phase.ANSWER
-    after_thinking: int = 0
+    prefix_tokens: int = 0
     sources: Sequence[ImageSource] = ()
     images: PlacedImages | None = None
 
@@ -65,7 +65,7 @@ class Prompter:
         form = self.thinking.format
         tags = {form.start, form.end} if form and not form.turn else set()
         self._system_prompt = system_prompt
-        # A copy, as transformers changes its own's truncation and padding from call to call.
+        # Use a copy, because transformers changes the original's truncation and padding from call to call.
         backend = Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
         backend.no_truncation()
         backend.no_padding()
@@ -86,7 +86,7 @@ class Prompter:
         turn_end = self.template.turn_end
         closers = [token for text, token in self._controls.items() if turn_end.startswith(text)]
         self.end_tokens = frozenset({tokenizer.eos_token_id, *end_tokens, *closers} - {None})
-        # A model without a token for the end of a turn spells it out.
+        # A model with no token for the end of a turn writes that marker as text, so it needs a stop string.
         self.turn_stops = [turn_end] if turn_end and not closers else []
 
     def prepare(self, request: Request, context: int, place: ImagePlacer | None = None) -> ModelInput:
@@ -127,7 +127,7 @@ class Prompter:
             stops=request.stop + ([] if raw or request.ignore_eos else self.turn_stops),
             dropped_messages=sum(not message.is_system for message in history[:cut]),
             phase=prompts(cut)[0].phase,
-            after_thinking=prompts(cut)[0].after_thinking,
+            prefix_tokens=prompts(cut)[0].prefix_tokens,
             images=[prompt.images for prompt in prompts(cut) if prompt.images],
         )
 
@@ -164,7 +164,7 @@ class Prompter:
     def _prompt(
         self, request: Request, messages: list[Message], place: ImagePlacer | None, first: _Prompt | None = None
     ) -> _Prompt:
-        """Given the `first` prompt of a mix, this is the second."""
+        """Build the request's prompt. If `first` is given, build the second prompt of a mix."""
         if request.prompt_token_ids and not first:
             return _Prompt(request.prompt_token_ids)
         text, sources = self._render(request, messages, first is not None)
@@ -189,7 +189,8 @@ class Prompter:
                 "images", f"has {len(sources)}, but the prompt has the placeholder {placeholder} {count} times"
             )
         placed, images = place(ids, sources)
-        # Where a placeholder is no token of its own, vLLM tokenises the whole prompt again, without our escapes.
+        # If the placeholder isn't a single token, vLLM tokenises the whole prompt again without our escapes.
+        # A control token's text in the caller's input would then become the real token.
         gained = Counter(placed) - Counter(ids) - Counter(placed[at] for span in images.spans for at in span)
         for control, token in self._controls.items():
             if token in gained and unmark(text).count(control) > text.count(control):
@@ -271,7 +272,7 @@ def _check_fit(ids: list[int], context: int, field: str, hint: str) -> None:
 
 
 def _first_fit(count: int, fits: Callable[[int], bool]) -> int:
-    """The first index that fits, else the last. It looks from the end, so long histories are never tokenised."""
+    """The first index that fits, or else the last. Searching from the end avoids tokenising all of a long history."""
     span = 1
     while span < count and fits(count - span):
         span *= 2

@@ -62,7 +62,7 @@ class Renderer:
         added = {token.content: token for token in tokenizer.added_tokens_decoder.values()}
         controls = [text for text, token in added.items() if token.special or (text.strip() and text in source)]
         self._guard = DeletionGuard(source, controls)
-        # A model keeps its own tags under another template.
+        # The tokenizer's own thinking tags count too, because SPOUT_TEMPLATE may name a template that lacks them.
         own_tags = {text for text in added if re.search(_THINKING_TOKEN, text)}
         self.thinking_guard = ThinkingGuard(_thinking_tags(source) | own_tags, controls)
         # These describe the plainest template. The probes below change them one by one.
@@ -90,7 +90,8 @@ class Renderer:
         try:
             return self._run(turns, tools, variables)
         except RequestError:
-            # Only now, so that a template that takes the tools as they are gives what it gives in transformers.
+            # Repair the tools only after a failure. Otherwise a working template's output would differ from
+            # that of transformers.
             for repair in (complete_tool, simplify_tool):
                 if tools and (repaired := list(map(repair, tools))) != tools:
                     with suppress(RequestError):
@@ -113,7 +114,7 @@ class Renderer:
         answer = re.split(_THINKING_END, _beyond(prompt, whole))[-1]
         for end in filter(None, (turn_end, self._tokenizer.eos_token)):
             answer = answer.partition(end)[0]
-        # Templates of these two syntaxes get the quotes wrong when they write a call, which their models don't.
+        # Pythonic and functools templates misquote a call's arguments. Their models don't, so add the correct form.
         function = CALL["tool_calls"][0]["function"]
         if answer.lstrip().startswith(f"[{sample_call.NAME}("):
             return [answer, write_python([function])]
@@ -168,7 +169,7 @@ class Renderer:
                 text = self._run(shaped, None, {"add_generation_prompt": False})
             except RequestError:
                 return False
-            return "@text" in text and not re.search("""@text['"]""", text)  # Not the list itself, printed.
+            return "@text" in text and not re.search("""@text['"]""", text)  # A quote means it printed the list.
 
         def probe(role: str) -> bool:
             as_string, in_parts = writes(role, "@text"), writes(role, as_parts("@text"))
@@ -177,7 +178,7 @@ class Renderer:
             return as_string or in_parts
 
         if not probe("user"):
-            self._no_tools = []  # It may loop over the tools without asking if there are any.
+            self._no_tools = []  # The template may loop over `tools` without checking for None.
             probe("user")
         if not probe("assistant"):
             self._assistant_defaults = {"reasoning_content": ""}
@@ -187,14 +188,14 @@ class Renderer:
 
     def _probe_images(self) -> None:
         def placeholder(role: str) -> str:
-            """What a second image adds, before the text or after it."""
+            """The placeholder is what a second image adds to the rendered text, before the turn's text or after it."""
             one, two = (
                 self.attempt(_with_content(role, [IMAGE] * count + as_parts("@text"))).partition("@text")
                 for count in (1, 2)
             )
             return max(map(_beyond, one, two), key=len).strip() if one != two and two[1] else ""
 
-        self._takes_images = self._takes_parts  # So that the samples aren't refused.
+        self._takes_images = self._takes_parts  # Otherwise `_reshape` would refuse the sample images.
         placeholders = {role: placeholder(role) for role in self._takes_parts}
         self.image_placeholder = placeholders.get("user", "")
         self._takes_images = {role for role, text in placeholders.items() if text and self.image_placeholder}

@@ -1,4 +1,4 @@
-"""The prompt's part in thinking: turning it on or off, and telling whether the prompt has opened the block."""
+"""Turns thinking on or off in the prompt, and detects whether the prompt has already opened the thinking block."""
 
 import re
 from contextlib import suppress
@@ -10,7 +10,7 @@ from ..request.types import Json
 from .chat_template import ChatTemplate
 
 _QUESTION = {"role": "user", "content": "@question"}
-_THOUGHT_OUT = {"role": "assistant", "content": "@answer", "reasoning_content": "@reasoning", "thinking": "@reasoning"}
+_ANSWER = {"role": "assistant", "content": "@answer", "reasoning_content": "@reasoning", "thinking": "@reasoning"}
 
 
 class ThinkingTemplate:
@@ -33,11 +33,12 @@ class ThinkingTemplate:
     def begin_reply(self, prompt: str, request: Request) -> tuple[str, Phase]:
         """The rendered prompt, with its thinking closed if the request wants none, and where the reply begins."""
         form = self.format
-        # Text that a caller has laid out is continued as it stands, unless the request speaks of thinking.
+        # A prompt that isn't a chat is continued as it is, unless the request sets `thinking` or a thinking budget.
         if not form or not (request.is_chat or request.thinking or request.max_thinking_tokens is not None):
             return prompt, Phase.ANSWER
         phase = _phase(prompt, request, form)
-        # Some templates know the tags though their model never thinks. If it does begin to, the budget stops it.
+        # Some templates have the tags though their model never thinks, so they get no empty thinking block.
+        # If such a model does begin to think, the budget of 0 stops it.
         may_not_think = phase is Phase.START and not form.turn
         if phase is Phase.ANSWER or may_not_think or request.thinking_budget != 0:
             return prompt, phase
@@ -47,8 +48,8 @@ class ThinkingTemplate:
         return (prompt, Phase.START) if form.answer and request.offers_tools else (prompt + form.answer, Phase.ANSWER)
 
     def _gap(self, form: ThinkingFormat, switched_off: str) -> str:
-        """The blanks that the template writes after the thinking."""
-        answered = self._sample([_QUESTION, _THOUGHT_OUT], add_generation_prompt=False)
+        """The whitespace that the template writes after the thinking."""
+        answered = self._sample([_QUESTION, _ANSWER], add_generation_prompt=False)
         end = re.escape(form.end)
         found = re.search(rf"@reasoning\s*{end}(\s*)", answered) or re.search(rf"{end}(\s*)\Z", switched_off)
         return found[1] if found else "\n\n" if form.end == "</think>" else ""
@@ -64,7 +65,7 @@ def _phase(prompt: str, request: Request, form: ThinkingFormat) -> Phase:
         last = request.messages[-1] if request.messages and not request.prompt else None
         text = last.text.lstrip() if last and last.role == "assistant" else ""
         return Phase.THINKING if text.startswith(form.start) and form.end not in text else Phase.ANSWER
-    # Only the prompt's end is the template's own. A marker further back may be the caller's text.
+    # Look only at the end of the prompt, which the template wrote. An earlier marker may be the caller's text.
     tail = prompt.rstrip()
     if tail.endswith(form.start):
         return Phase.THINKING

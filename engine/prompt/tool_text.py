@@ -73,7 +73,7 @@ def described_syntax(prompt: str, added_tokens: Json) -> CallWriter | None:
         return write_functools
     if "<tool_call>" in prompt and "arguments" in prompt and "<function=" not in prompt:
         return write_hermes
-    # LFM2 and Kimi K2 are trained on their syntaxes, and are not told of them.
+    # The prompts of LFM2 and Kimi K2 don't describe their syntax, so their added tokens identify it.
     if "<|tool_call_start|>" in added_tokens:
         return lambda calls: f"<|tool_call_start|>{write_python(calls)}<|tool_call_end|>"
     return write_kimi if "<|tool_calls_section_begin|>" in added_tokens else None
@@ -91,7 +91,7 @@ def parse_arguments(text: str) -> Json:
 
 
 def complete_tool(tool: Json) -> Json:
-    """With the keys that OpenAI's API lets a caller leave out, and that many templates count on."""
+    """Add the keys that OpenAI's API lets a caller leave out, because many templates fail without them."""
     function = {"description": "", "parameters": {}} | tool["function"]
     parameters = {"type": "object", "properties": {}, "required": []} | function["parameters"]
     if isinstance(properties := parameters["properties"], dict):

@@ -1,4 +1,4 @@
-"""The errors that Spout raises. Each has a message that is written for the user."""
+"""The errors that Spout raises."""
 
 
 class SpoutError(Exception):
@@ -18,7 +18,7 @@ class RequestError(SpoutError):
 
 
 class ContextLengthError(RequestError):
-    """The prompt leaves no room for an answer in a context of `context` tokens. It has `tokens` itself."""
+    """A prompt of `tokens` tokens leaves no room for an answer in a context of `context` tokens."""
 
     def __init__(self, field: str, problem: str, context: int, tokens: int = 0) -> None:
         super().__init__(field, problem)

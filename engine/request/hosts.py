@@ -18,12 +18,12 @@ def parse_url(address: str) -> "URL":
     try:
         # Normalising the escapes of a signed URL would break its signature.
         return URL(address, encoded=bool(re.fullmatch(r"[!-~]+", address)))
-    except IndexError:  # yarl's answer to brackets before an empty host.
+    except IndexError:  # yarl raises this for brackets before an empty host, as in `http://[]@/`.
         raise ValueError("the URL has no host") from None
 
 
 def is_allowed(url: "URL", allowed_hosts: Sequence[str]) -> bool:
-    """An entry is `host` or `*.domain`, with `:port` where that isn't the scheme's own."""
+    """An entry is `host` or `*.domain`, with `:port` unless the port is the scheme's default."""
     if url.scheme not in ("http", "https") or not url.raw_host or not _HOST.fullmatch(url.raw_host):
         return False
     hosts = {f"[{host}]" if ":" in host else host for host in (url.raw_host.lower(), url.host or url.raw_host)}

@@ -15,7 +15,7 @@ MAX_JSON_DEPTH = 64
 MAX_JSON_VALUES = 250_000
 MAX_TOOLS = 128
 MAX_SCHEMA_BYTES = 64 * 2**10
-# For counts of items and properties, which a grammar has to spell out.
+# The limit on `minItems`, `maxProperties` and the like. A grammar grows with these counts.
 MAX_SCHEMA_COUNT = 4096
 MAX_GRAMMAR_SECONDS = 0.5
 MAX_GRAMMAR_BYTES = 256 * 2**20
@@ -24,7 +24,8 @@ MAX_LOGPROBS = 20
 MAX_CHOICES = 128
 MAX_REPEATED_TOKENS = 2**18
 MAX_PROMPT_LOGPROBS = 2**20
-# vLLM's GPU model runner has tables of 1,024 and 128 token ids. The model's own end tokens share the second.
+# vLLM's GPU model runner takes 1,024 biased or allowed token ids, and 128 stop token ids, for a request.
+# The model's own end tokens count towards the 128.
 MAX_LISTED_TOKENS = 1024
 MAX_STOP_TOKENS = 120
 MAX_IMAGES = 16
@@ -35,7 +36,7 @@ MAX_IMAGE_PIXELS = 80_000_000
 MAX_IMAGE_SIDE = 2000
 MAX_IMAGE_SECONDS = 30
 MAX_REDIRECTS = 5
-# These four are for adapters that callers bring. The rank rises to that of the deployment's own adapters.
+# These four are for adapters that callers bring. The deployment's own adapters can raise the rank limit.
 DEFAULT_LORA_RANK = 64
 MAX_LORA_BYTES = 2 * 2**30
 MAX_LORA_CACHE_BYTES = 8 * 2**30
@@ -45,22 +46,24 @@ _MAX_IMAGE_CHARACTERS = MAX_IMAGE_BYTES * 4 // 3
 # JSON's escapes triple the size of most scripts, so a body may be larger than its text.
 MAX_BODY_BYTES = 4 * MAX_TEXT_BYTES + _MAX_IMAGE_CHARACTERS
 
-# Room for what comes before the data in data URLs.
+# Room for the `data:image/png;base64,` prefix of each data URL.
 _IMAGE_PREFIX_CHARACTERS = 256 * MAX_IMAGES
-# A list of messages, a message, its content, and then a part.
+# The depth of a content part in `messages`: the list, a message, its content, and then the part.
 _PART_DEPTH = 4
 _JSON_STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"?')
 
 
 def parse_json(text: str | bytes, field: str) -> Any:
-    """Parse a caller's JSON, blaming `field` if it isn't any."""
+    """Parse a caller's JSON, or raise a `RequestError` that names `field`."""
     if len(text) > MAX_JSON_VALUES:  # Millions of tiny values would take seconds, and far more memory, to build.
         data = text.encode(errors="replace") if isinstance(text, str) else text
-        # Taking the strings out keeps other threads waiting, so count with them first.
+        # Commas and brackets inside strings don't count. Removing the strings holds the GIL for long, so do it
+        # only if the count with them is over the limit.
         if _has_too_many_values(data) and _has_too_many_values(_JSON_STRING.sub(b"", data, count=2 * MAX_JSON_VALUES)):
             raise RequestError(field, f"is past the limit of {MAX_JSON_VALUES:,} values")
     try:
-        return json.loads(text, object_hook=lambda value: value)  # Other threads can run at each call into Python.
+        # Without a Python hook, the C parser would hold the GIL for the whole text, and block the streams.
+        return json.loads(text, object_hook=lambda value: value)
     except RecursionError:
         raise RequestError(field, f"nests deeper than the limit of {MAX_JSON_DEPTH} levels") from None
     except ValueError as error:
@@ -82,7 +85,7 @@ def check_image_bytes(count: int) -> None:
 
 
 def check_size(fields: Mapping[str, Any]) -> None:
-    """Refuse input past the limits, in time that the limits bound. Images don't count as text."""
+    """Refuse input as soon as it passes a limit, so that huge input isn't slow. Images don't count as text."""
     text_bytes = image_characters = values = 0
     for field, value in fields.items():
         if field in ("messages", "history") and isinstance(value, list) and len(value) > MAX_MESSAGES:

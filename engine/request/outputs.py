@@ -129,7 +129,7 @@ class ThinkTags:
 
 
 def as_text(chunks: Iterable[Chunk]) -> Iterator[str]:
-    """A reply as text alone. One that has neither an answer nor reasoning to show for its thinking is an error."""
+    """A reply as plain text. If it ended while thinking and has no text to show, its warning is raised."""
     tags, empty = ThinkTags(), True
     for chunk in chunks:
         if text := tags.before(chunk) + str(chunk):

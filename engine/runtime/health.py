@@ -1,4 +1,4 @@
-"""Notices when work waits and nothing advances, whatever the cause."""
+"""Detects a stalled engine: requests are waiting, and nothing makes progress."""
 
 import threading
 from collections.abc import Callable
@@ -33,7 +33,7 @@ class Watchdog:
             self._thread.join()
 
     def _watch(self) -> None:
-        # Adding up the waits, and not reading a clock, keeps a freeze of the whole worker from looking like a stall.
+        # Count polls, not clock time. Otherwise a host that suspends the whole process would cause a false stall.
         seen = {stage: (activity.progress, 0.0) for stage, activity in self._sample().items()}
         while not self._closing.wait(_POLL_SECONDS):
             for stage, activity in self._sample().items():

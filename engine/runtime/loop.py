@@ -9,12 +9,12 @@ from typing import Any
 
 import uvloop
 
-# A loop that is stuck in a blocking call can't be ended. Its thread is a daemon, and is left after this long.
+# A loop that is stuck in a blocking call can't be ended. Its daemon thread is abandoned after this long.
 _JOIN_SECONDS = 5
 
 
 def _fill_standard_descriptors() -> None:
-    """libuv takes the lowest free descriptor, and aborts the process when it has to close 0, 1 or 2."""
+    """Open /dev/null on any closed standard descriptor. Otherwise libuv would take it, and abort on closing it."""
     while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
         os.set_inheritable(descriptor, True)
     os.close(descriptor)

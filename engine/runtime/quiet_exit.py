@@ -1,7 +1,7 @@
-"""Keeps Triton's list of "leaked" objects from following a program's last line.
+"""Stops Triton from printing a list of "leaked" objects when the program exits.
 
 Spout's start and vLLM's workers call `gc.freeze()`, and Python never frees frozen objects. Triton's nanobind bindings
-then report theirs, after Python has shut down. Unfreezing would end that too, but makes every exit seconds slower.
+then report theirs, after Python has shut down. Unfreezing would stop that too, but adds seconds to every exit.
 This can go once Triton turns nanobind's leak warnings off.
 """
 
@@ -14,7 +14,7 @@ from functools import partial
 
 class _MuteWhenFreed:
     def __init__(self) -> None:
-        # `os` is gone by the time that this is called.
+        # Bind the call now, because the `os` module has been torn down by the time `__del__` runs.
         self._mute = partial(os.dup2, os.open(os.devnull, os.O_WRONLY), 2)
 
     def __del__(self) -> None:

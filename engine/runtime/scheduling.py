@@ -11,8 +11,9 @@ from typing import TypeVar
 
 T = TypeVar("T")
 
-# In characters to tokenise, each of which takes about 150 bytes of memory meanwhile.
-_LANES = (256 * 2**10, 16 * 2**10)
+# Inputs above each of these sizes, in characters, share one thread. Tokenising takes about 150 bytes of memory a
+# character, so many large inputs at once could exhaust the memory.
+_SIZE_CLASSES = (256 * 2**10, 16 * 2**10)
 _QUICK_SWITCH_SECONDS = 0.0002
 
 
@@ -28,7 +29,7 @@ class FairQueue:
     async def slot(self, caller: object) -> AsyncIterator[None]:
         turn = asyncio.get_running_loop().create_future()
         self._waiting.setdefault(caller, deque()).append(turn)
-        self._hand_out()
+        self._grant_slots()
         try:
             await turn
             yield
@@ -38,11 +39,11 @@ class FairQueue:
             else:
                 self._free += 1
                 self._holding -= Counter([caller])
-                self._hand_out()
+                self._grant_slots()
 
-    def _hand_out(self) -> None:
+    def _grant_slots(self) -> None:
         while self._free and self._waiting:
-            # Only as many callers as there are slots can hold any, so neither search is long.
+            # At most one caller per slot is in `_holding`, so both searches are short however many callers wait.
             caller = next((caller for caller in self._waiting if caller not in self._holding), None)
             caller = caller or min(self._waiting, key=self._holding.__getitem__)
             turn = self._waiting[caller][0]
@@ -60,9 +61,9 @@ class FairQueue:
 
 
 class AdapterQueue:
-    """Lets in the requests of as many adapters as a batch can hold, in the order in which they came.
+    """Admits requests in arrival order, for at most `max_loras` different adapters at a time.
 
-    vLLM would pass over a request for one more adapter for as long as the others have any.
+    vLLM's scheduler would skip a request for a further adapter for as long as the running adapters get new requests.
     """
 
     def __init__(self, adapters: int) -> None:
@@ -74,19 +75,19 @@ class AdapterQueue:
     async def slot(self, adapter: int) -> AsyncIterator[None]:
         turn = asyncio.get_running_loop().create_future()
         self._waiting[turn] = adapter
-        self._hand_out()
+        self._grant_slots()
         try:
             await turn
             yield
         finally:
             if self._waiting.pop(turn, None) is None:
                 self._holding -= Counter([adapter])
-            self._hand_out()
+            self._grant_slots()
 
-    def _hand_out(self) -> None:
+    def _grant_slots(self) -> None:
         while self._waiting:
             turn, adapter = next(iter(self._waiting.items()))
-            # The owner of a cancelled turn is about to take it out, and then comes back here.
+            # A cancelled request is about to remove itself in `slot`, which then calls this method again.
             if turn.cancelled() or (adapter not in self._holding and len(self._holding) >= self._adapters):
                 return
             del self._waiting[turn]
@@ -95,29 +96,29 @@ class AdapterQueue:
 
 
 class InputThreads:
-    """Runs work on callers' input off the event loop. Inputs of a like size take turns, and smaller ones pass them."""
+    """Prepares inputs off the event loop. Large inputs queue by size class, so they never delay small ones."""
 
     def __init__(self) -> None:
-        self._lanes = {size: ThreadPoolExecutor(1, "spout-large-input", _lower_priority) for size in _LANES}
+        self._pools = {size: ThreadPoolExecutor(1, "spout-large-input", _lower_priority) for size in _SIZE_CLASSES}
 
     async def run(self, work: Callable[[], T], characters: int) -> T:
         loop = asyncio.get_running_loop()
-        for size, lane in self._lanes.items():
+        for size, pool in self._pools.items():
             if characters > size:
-                return await loop.run_in_executor(lane, _yielding_often, work)
+                return await loop.run_in_executor(pool, _with_short_switch_interval, work)
         return await loop.run_in_executor(None, work)
 
     def close(self) -> None:
-        for lane in self._lanes.values():
-            lane.shutdown(cancel_futures=True)
+        for pool in self._pools.values():
+            pool.shutdown(cancel_futures=True)
 
 
 def _lower_priority() -> None:
-    """On Linux this holds for the calling thread alone. Where cores are few, the model's steps then come first."""
+    """On Linux this affects only the calling thread. With few cores, a large input would otherwise slow decoding."""
     os.nice(10)
 
 
-def _yielding_often(work: Callable[[], T]) -> T:
+def _with_short_switch_interval(work: Callable[[], T]) -> T:
     """The event loop gives up the GIL at each system call, and by default would wait 5 ms to get it back."""
     usual = sys.getswitchinterval()
     sys.setswitchinterval(min(usual, _QUICK_SWITCH_SECONDS))

@@ -1,4 +1,4 @@
-"""The hand-over of one answer from the engine's thread to its reader, plain or async."""
+"""Carries one answer from the engine's thread to its reader, sync or async."""
 
 import asyncio
 import threading
@@ -14,19 +14,20 @@ from typing import Any, Self
 from ..request.outputs import TOKEN_FIELDS, Chunk
 from .usage import Usage
 
-# Past this many characters the pace slackens, up to tenfold: Cog's webhooks resend all output with each chunk.
-_BRISK_CHARACTERS = 4096
+# Past this many characters, the interval between chunks grows with the answer, up to tenfold. Cog's webhooks resend
+# all the output with each chunk, so a long answer would otherwise cause quadratic traffic.
+_BACKOFF_CHARACTERS = 4096
 
 
 class Stream:
     """An answer under way. Iterate with `for` or `async for`; leaving the loop early cancels it.
 
-    Unread text merges into one chunk, so a slow reader holds up nobody and costs only its own text.
+    Unread text merges into one chunk, so a slow reader never blocks the engine or other streams.
     """
 
     def __init__(self, interval: float = 0.0) -> None:
         self.started = False
-        """True once the request has been accepted and is with the model."""
+        """True once the request has passed its checks and got a slot."""
         self.usage = Usage()
         self.interval = interval
         self._lock = threading.Lock()
@@ -41,10 +42,10 @@ class Stream:
         self._announcing = False
 
     def __iter__(self) -> Generator[Chunk, None, None]:
-        signal = threading.Lock()  # It wakes a thread for a fraction of what an Event costs.
+        signal = threading.Lock()  # A lock wakes a thread much more cheaply than an Event does.
 
         def wake() -> None:
-            with suppress(RuntimeError):  # The reader has yet to take the last wake-up.
+            with suppress(RuntimeError):  # The lock is still released from the previous wake-up.
                 signal.release()
 
         self.watch(wake)
@@ -78,7 +79,7 @@ class Stream:
         self.fail(CancelledError())
 
     async def accepted(self) -> None:
-        """Wait until the request is with the model, or raise the error that kept it out."""
+        """Wait until the request has passed its checks and got a slot, or raise the error that refused it."""
         signal = self._async_signal()
         try:
             while not self.started and self._end is None:
@@ -118,7 +119,7 @@ class Stream:
         self.watch(_on_this_loop(signal.set))
         return signal
 
-    # The rest is the engine's side.
+    # The engine calls the methods below. Readers don't.
 
     def bind(self, abort: Callable[[], object]) -> None:
         self.abort = abort
@@ -165,8 +166,8 @@ class Stream:
             self.abort()
 
     def _announce(self) -> None:
-        slack = min(10.0, max(1.0, self._written / _BRISK_CHARACTERS))
-        self._quiet_until, self._announcing = time.monotonic() + self.interval * slack, False
+        backoff = min(10.0, max(1.0, self._written / _BACKOFF_CHARACTERS))
+        self._quiet_until, self._announcing = time.monotonic() + self.interval * backoff, False
         self._wake()
 
 
@@ -189,13 +190,13 @@ async def ajoin(stream: Stream) -> Chunk:
 
 async def interleave(streams: Sequence[Stream]) -> AsyncGenerator[tuple[int, Chunk], None]:
     """The chunks of several streams as they come, each with the index of its stream."""
-    news: asyncio.Queue[int] = asyncio.Queue()
+    ready: asyncio.Queue[int] = asyncio.Queue()
     unfinished = set(range(len(streams)))
     with ExitStack() as reading:
         for index, stream in enumerate(streams):
-            reading.enter_context(stream).watch(_on_this_loop(partial(news.put_nowait, index)))
+            reading.enter_context(stream).watch(_on_this_loop(partial(ready.put_nowait, index)))
         while unfinished:
-            if (index := await news.get()) in unfinished and (chunk := streams[index].poll()):
+            if (index := await ready.get()) in unfinished and (chunk := streams[index].poll()):
                 if chunk.summary:
                     unfinished.remove(index)
                 yield index, chunk

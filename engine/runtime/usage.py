@@ -7,7 +7,7 @@ from time import perf_counter
 
 @dataclass(eq=False, slots=True)
 class Usage:
-    """The times are readings of `perf_counter`, and 0 until then."""
+    """Each time is a reading of `perf_counter`, or 0 until that event has happened."""
 
     arrived: float = field(default_factory=perf_counter)
     started: float = 0  # When it got its slot.

@@ -20,7 +20,7 @@ def without_stops(pieces, _, **options):
 
 
 def with_alpha(alpha):
-    return lambda task, _: {"spout": {"second_prompt": task.sequences[1], "alpha": alpha}}
+    return lambda decode_params, _: {"spout": {"second_prompt": decode_params.sequences[1], "alpha": alpha}}
 
 
 @pytest.mark.parametrize("name", PROBES)
@@ -35,14 +35,14 @@ def test_a_working_engine_passes(engine, name):
         ("streaming", "engine.Stream.write", lambda stream, text, _: write(stream, text * 2), "should come"),
         ("streaming", "engine.Stream._announce", lambda stream: None, "one chunk"),
         ("stop_strings", "engine.model.Detokenizer", without_stops, "not ' Monday, Tue'"),
-        ("healing", "engine.model.remove_last_token", lambda task, *_: (task, None), "after 'http:'"),
+        ("healing", "engine.model.remove_last_token", lambda decode_params, *_: (decode_params, None), "after 'http:'"),
         ("mixing", EXTRA_ARGS, with_alpha(0), "where ' red"),
         ("mixing", EXTRA_ARGS, with_alpha(1), "where ' Monday"),
         ("samplers", EXTRA_ARGS, lambda *_: None, "in spite of"),
         (
             "schema",
             "engine.backend.vllm.client.VllmBackend._params",
-            lambda backend, task: params(backend, replace(task, schema=None)),
+            lambda backend, decode_params: params(backend, replace(decode_params, schema=None)),
             "doesn't fit the schema",
         ),
         ("cancelling", "engine.Stream.bind", lambda stream, abort: None, "still running"),

@@ -33,7 +33,7 @@ def test_the_healed_token_counts(engine):
     assert (answer.summary.completion_tokens, answer.summary.finish_reason) == (1, "length")
 
 
-def test_stop_strings_span_the_seam(engine):
+def test_stop_strings_can_begin_in_the_healed_token(engine):
     first, second, *_ = engine.generate(Request(TOWN, **HEALED)).text.split(" ")
     assert engine.generate(Request(TOWN, **HEALED, stop=[f"{first[-1]} {second}"])).text == first[:-1]
     assert engine.generate(Request(TOWN, **HEALED, stop=[f" {first}"])).text == ""

@@ -88,7 +88,7 @@ def test_mixes_cannot_starve_plain_requests(engine):
     mixes = [engine.stream(Request("Count.", **RAW, mix_prompt="Sing.", min_tokens=8, max_tokens=8)) for _ in range(70)]
     try:
         assert engine.generate(Request("Hi", max_tokens=1)).summary.completion_tokens == 1
-        assert sum(stream.started for stream in mixes) <= 32  # It waited for room in the KV cache, but for no slot.
+        assert sum(stream.started for stream in mixes) <= 32  # Mixes hold at most `max_mixes` of the slots.
     finally:
         for stream in mixes:
             stream.cancel()

@@ -26,7 +26,7 @@ def ask(engine, fields, mix=False, **more):
 
 @MIXES
 @pytest.mark.parametrize("banned", ["THREE four", "ree fo", "three"])
-def test_a_ban_gives_the_likeliest_other_way_and_counts_what_was_delivered(engine, banned, mix):
+def test_a_ban_gives_the_likeliest_other_token_and_counts_what_was_delivered(engine, banned, mix):
     assert ask(engine, COUNT).text.startswith(" two three four")
     answer = ask(engine, COUNT, mix, banned_strings=[banned], logprobs=0, return_token_ids=True)
     ids, tokens = prompt_ids(COUNT), list(answer.token_ids)
@@ -43,13 +43,13 @@ def test_a_ban_that_never_comes_changes_nothing(engine):
     assert ask(engine, sampled, banned_strings=["two three zebra"]).text == ask(engine, sampled).text
 
 
-def test_a_seed_repeats_an_answer_that_went_back(engine):
+def test_a_seed_repeats_an_answer_that_backtracked(engine):
     banned = {"banned_strings": ["e t", "s a", "e a"], "temperature": 1, "seed": 1}
     assert ask(engine, COUNT | banned).text == ask(engine, COUNT | banned).text
 
 
 @pytest.mark.parametrize("banned", [list("abcdefghijklmnopqrstuvwxyz0123456789"), [f"e {c}" for c in "abcfhilmopstw"]])
-def test_it_ends_when_every_likely_way_is_banned(engine, banned):
+def test_it_ends_when_every_likely_continuation_is_banned(engine, banned):
     answer = ask(engine, CHAT, banned_strings=banned, min_tokens=12)
     assert answer.summary.completion_tokens == 12
     assert not [string for string in banned if string in answer.text.lower()]

@@ -51,7 +51,7 @@ urls = st.tuples(
 
 @given(st.sampled_from([*Settings.model_fields, *DEFAULTABLE]), typed)
 def test_fuzz_a_variable_is_taken_or_refused_by_name(name, text):
-    # Settings lets a RecursionError through for the first, and a UnicodeEncodeError for the second.
+    # `Settings` raises RecursionError for deeply nested JSON, and UnicodeEncodeError for a surrogate.
     assume(text.count("[") < 1000 and (text.isascii() or name not in Settings.model_fields))
     with patch.dict(os.environ, {f"SPOUT_{name.upper()}": text}):
         try:
@@ -72,7 +72,7 @@ def test_fuzz_a_value_that_is_typed_as_json_comes_back(list_name, strings, json_
 @example("http://a.test@b.test/")
 @example("http://b.test\\@a.test/")
 def test_fuzz_only_a_listed_host_is_allowed(address):
-    """This only asks, and calls nothing."""
+    """It checks only the rule, and sends no request."""
     listed = ["a.test", "*.b.test:80"]
     with suppress(RequestError):
         for url, _ in Webhooks(listed).targets(Envelope(webhook=address)):

@@ -8,12 +8,12 @@ import pytest
 
 from engine import RequestError
 from engine.backend.protocol import DecodeParams, Sampling, Step
-from engine.decoding.bans import MAX_DETOURS, BannedStrings
+from engine.decoding.bans import MAX_BACKTRACKS, BannedStrings
 from engine.decoding.vocabulary import Vocabulary
 from tests.support.models import smol_tokenizer
 
 END = 2
-vocabulary = cache(lambda: Vocabulary(smol_tokenizer().backend_tokenizer))
+vocabulary = cache(lambda: Vocabulary(smol_tokenizer().backend_tokenizer, len(smol_tokenizer())))
 ids = cache(lambda: {piece: token for token, piece in enumerate(vocabulary().pieces)})
 
 
@@ -74,7 +74,7 @@ def saying(*sentences):
         ("🦩", ["A|\udcf0|\udc9f|\udca6|\udca9", "A| bird"], "A bird"),
     ],
 )
-def test_another_way_is_taken(banned, sentences, right):
+def test_decoding_backtracks_to_another_continuation(banned, sentences, right):
     assert answer(saying(*sentences), [banned]) == right
 
 
@@ -113,4 +113,4 @@ def test_it_always_ends_and_no_banned_string_appears(seed):
     tokens = [token for step, _ in decode(backend, banned, count=30) for token in step]
     assert len(tokens) == 30
     assert not [string for string in banned if string.casefold() in text_of(tokens).decode(errors="replace").casefold()]
-    assert backend.attempts <= 30 * (MAX_DETOURS + 2)
+    assert backend.attempts <= 30 * (MAX_BACKTRACKS + 2)

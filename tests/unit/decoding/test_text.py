@@ -15,7 +15,7 @@ texts = st.lists(fragments | st.text(st.characters(codec="utf-8"), max_size=3), 
 
 @cache
 def vocabulary(load):
-    return Vocabulary(load().backend_tokenizer)
+    return Vocabulary(load().backend_tokenizer, len(load()))
 
 
 def deltas(load, ids, size=1, stops=()):
@@ -42,7 +42,7 @@ def test_any_ids_decode_as_the_tokenizer_does(load, ids):
     ids += load().encode("end", add_special_tokens=False)
     ours, theirs = "".join(deltas(load, ids)), load().decode(ids, skip_special_tokens=True)
     if load is mistral_tokenizer and "\ufffd" in theirs:
-        # Its decoder spoils a whole run of byte tokens for one bad byte, where a stream can't take text back.
+        # One bad byte makes Mistral's decoder replace a whole run of byte tokens, but a stream has already sent some.
         remaining = iter(ours)
         assert all(character in remaining for character in theirs.replace("\ufffd", ""))
     else:

@@ -50,7 +50,7 @@ def test_reasoning_comes_apart_wherever_a_step_ends(name):
             answer, calls = ask(name, ids, "Yes, 鬱." + family.end, sizes=sizes)
             assert (answer.reasoning, answer.text, answer.summary.finish_reason) == (THOUGHT, "Yes, 鬱.", "stop")
             assert answer.summary.completion_tokens == len(ids) and not answer.summary.warning
-            assert len(calls) == 1 + (name == "solar")  # Its engine stops at the token that closes the thinking.
+            assert len(calls) == 1 + (name == "solar")  # Solar closes its thinking with an end token.
 
 
 def test_spelt_out_markers_are_found_wherever_a_token_ends():
@@ -69,7 +69,7 @@ def test_a_reply_without_thinking_is_all_answer(name, text):
     assert not answer.summary.warning
 
 
-def test_blanks_before_an_answer_without_thinking_are_kept():
+def test_whitespace_before_an_answer_without_thinking_is_kept():
     assert ask("qwen3", "\n  indented<|im_end|>")[0].text == "\n  indented"
 
 
@@ -374,7 +374,7 @@ def test_a_message_can_be_continued_inside_or_after_its_thinking(begun, right):
     assert (answer.reasoning, answer.text) == right
 
 
-def test_a_raw_prompt_is_split_only_when_the_request_speaks_of_thinking():
+def test_a_raw_prompt_is_split_only_when_the_request_asks_for_thinking():
     raw = {"prompt": "Q: Hi\nA: <think>\n", "prompt_template": "{prompt}"}
     assert ask("qwen3", "Hm.</think>Yes", **raw)[0].text == "Hm.</think>Yes"
     answer, _ = ask("qwen3", "Hm.</think>Yes", thinking=True, **raw)

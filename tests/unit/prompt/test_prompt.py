@@ -90,12 +90,12 @@ def test_other_braces_are_text(template):
         ("mistral", "<s> [INST] s0\n\nu1 [/INST] a2</s> [INST] u3\n\nu4 [/INST]"),
     ],
 )
-def test_turns_that_a_template_rejects_are_folded(name, expected):
+def test_turns_that_a_template_rejects_are_merged(name, expected):
     request = Request(messages=turns("system", "user", "assistant", "user", "user"))
     assert mistral(name).render_turns(mistral(name).turns(request.messages, None), None) == expected
 
 
-def test_a_late_system_turn_is_folded_where_only_the_first_may_be_one():
+def test_a_late_system_turn_is_merged_where_only_the_first_may_be_one():
     request = Request(messages=turns("user", "assistant", "system", "user"))
     text = mistral("llama2").render_turns(mistral("llama2").turns(request.messages, None), None)
     assert text.endswith("[INST] s2\n\nu3 [/INST]")
@@ -128,12 +128,11 @@ def test_refusals(fields, message):
 
 def test_healing_leaves_a_control_token_that_is_not_special():
     sequence = ids(orca(), "Hi<|im_start|>", prompt_template="{prompt}")
-    task = DecodeParams(Sampling(), [sequence], 4, 0, 0, orca().end_tokens)
-    vocabulary = Vocabulary(mistral_tokenizer(chatml=True).backend_tokenizer)
-    assert vocabulary.pieces[sequence[-1]] and remove_last_token(task, vocabulary, orca().control_tokens) == (
-        task,
-        None,
-    )
+    params = DecodeParams(Sampling(), [sequence], 4, 0, 0, orca().end_tokens)
+    tokenizer = mistral_tokenizer(chatml=True)
+    vocabulary = Vocabulary(tokenizer.backend_tokenizer, len(tokenizer))
+    assert vocabulary.pieces[sequence[-1]]
+    assert remove_last_token(params, vocabulary, orca().control_tokens) == (params, None)
 
 
 def test_bundled_chatml_and_llama3():

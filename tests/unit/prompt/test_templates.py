@@ -294,7 +294,7 @@ def test_an_image_in_a_turn_that_would_drop_it_is_refused():
         ids_of_turns(prompter, [HI, turn("assistant", [IMAGE, text("a")]), HI])
 
 
-def test_folded_turns_keep_their_images():
+def test_merged_turns_keep_their_images():
     tokenizer = byte_tokenizer(ONLY_PARTS.replace("in messages", "in messages if m.role != 'system'"), "<image>")
     turns = [turn("system", "Be kind."), turn("user", [text("a"), IMAGE]), turn("user", [IMAGE, text("b")])]
     assert "user\nBe kind.\n\na<image><image>b<" in tokenizer.decode(ids_of_turns(Prompter(tokenizer), turns))

@@ -46,7 +46,7 @@ def test_a_free_slot_goes_to_a_caller_who_holds_the_fewest(slots, actions):
 
 
 class Backend:
-    """It answers its heartbeat, as vLLM does even when it schedules nothing. The prompt tells it what to do."""
+    """It never reports a failure, like a vLLM that is alive but schedules nothing. The prompt says how it stalls."""
 
     context, progress, busy = 100, 0, False
 
