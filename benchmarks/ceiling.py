@@ -18,7 +18,7 @@ from .report import table
 
 _ON_SCRIPTED_TOKENS = "from benchmarks.scripted import scripted_engine\nSETTINGS['make_engine'] = scripted_engine\n"
 VARIABLES = {"SPOUT_MODEL": "HuggingFaceTB/SmolLM2-135M-Instruct"}  # For its tokenizer.
-# The script keeps beginning these, and never finishes one.
+# The scripted text often begins these stop strings and never completes one, so the server must hold text back.
 STOPS = ["\nUser:", "###", "</s>", "the end"]
 LENGTHS = (1000, 10_000)
 WEBHOOK_RATE = 500

@@ -18,7 +18,7 @@ T = TypeVar("T")
 Runs = dict[str, list[dict[str, float]]]  # For each peer, the figures of each round.
 
 STREAMS = (1, 8, 32)
-_LONE_WAVES = 5  # A lone request is short, and so at the mercy of a moment.
+_LONE_WAVES = 5  # A single request is short, so its timing is noisy and needs more repeats.
 _WORDS = "river stone market winter garden letter window harbour forest engine doctor music bridge island paper city"
 
 
@@ -38,7 +38,7 @@ def _latencies(timings: list[Timing], streams: int) -> dict[str, float]:
 
 
 def back_and_forth(items: list[T], turn: int) -> list[T]:
-    """The order of a turn, such that a drift in the machine's speed favours nobody."""
+    """Reverse the order on odd turns, so that a drift in the machine's speed favours no peer."""
     return items[:: -1 if turn % 2 else 1]
 
 

@@ -33,7 +33,7 @@ CONFIG = {
 
 
 def write_dummy_model(folder: Path) -> Settings:
-    """Without weights, which is enough for vLLM to work its configuration out."""
+    """Write a checkpoint with no real weights, which is enough for vLLM to build its config."""
     from transformers import AutoTokenizer
 
     shutil.copyfile(str(files("mistral_common") / "data/tokenizer.model.v1"), folder / "tokenizer.model")
@@ -45,7 +45,7 @@ def write_dummy_model(folder: Path) -> Settings:
 
 
 def write_random_model(folder: Path) -> Settings:
-    """With 4 GB of weights. vLLM's own dummy weights leave packed integers unset, and skip the time of loading."""
+    """Write 4 GB of random weights. vLLM's dummy loader leaves packed integers unset, and skips the load time."""
     write_dummy_model(folder)
     random = np.random.default_rng(0)
     keys = _WIDTH // _HEADS * _KV_HEADS

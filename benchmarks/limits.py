@@ -10,7 +10,7 @@ import time
 from .peers import Peer, Running, launch
 from .report import table
 
-# Beyond what the server has when it is ready.
+# The server may allocate this much more than it has when it becomes ready.
 MEMORY_CAP = 2 * 2**30
 
 
@@ -31,7 +31,7 @@ def _bodies() -> dict[str, str]:
         cases[f"{400 * scale:,} kB of control tokens"] = {"prompt": "<|im_end|>" * 40_000 * scale}
         cases[f"{1000 * scale:,} messages"] = {"messages": _turns(1000 * scale)}
     deep = {"100,000 levels": "[" * 100_000}
-    usual = {"prompt": "Hi", "cache_salt": secrets.token_hex()}  # So that no round finds an earlier one's ids.
+    usual = {"prompt": "Hi", "cache_salt": secrets.token_hex()}  # A new salt keeps earlier rounds out of the caches.
     return deep | {name: json.dumps(usual | fields, separators=(",", ":")) for name, fields in cases.items()}
 
 
@@ -49,7 +49,7 @@ async def _refuse(server: Running, body: str) -> dict[str, float]:
 
 
 async def main(model: str, rounds: int) -> None:
-    """Those below the limits are tokenised whole, and then refused as too long for the context."""
+    """A request below the input limits is tokenised whole, and then refused as too long for the context."""
     command = [sys.executable, "-m", "engine", "serve", "--port", "{port}", "--model", model]
     async with launch(Peer("http", "http", command)) as server:
         assert server.process

@@ -1,4 +1,4 @@
-"""What a demanding caller costs another, on `spout serve` with four slots."""
+"""How much one caller's expensive requests delay another's, on `spout serve` with four slots."""
 
 import asyncio
 import json
@@ -36,7 +36,7 @@ def with_schema(schema: Json, tokens: int) -> Json:
 
 
 def _unseen(schema: Json, tokens: int) -> Json:
-    """A new title keeps a cache from answering for the schema."""
+    """Give the schema a new title, so that no grammar cache has it."""
     return with_schema(schema | {"title": str(next(_titles))}, tokens)
 
 
@@ -55,7 +55,7 @@ async def _half_send(server: Running, data: str) -> None:
 
 
 async def _first_token(server: Running) -> float:
-    """Of a small request with a small schema, in milliseconds."""
+    """The time to first token of a small request with a small schema, in milliseconds."""
     sent = time.perf_counter()
     async with server.session.post(CHATS, json=_unseen(SMALL_SCHEMA, 4) | {"stream": True}) as response:
         response.raise_for_status()

@@ -38,7 +38,7 @@ class Peer:
     protocol: Protocol
     command: list[str] = field(default_factory=list)  # With {port} in it.
     variables: dict[str, str] = field(default_factory=dict)
-    url: str = ""  # Of a server that is already running.
+    url: str = ""  # Set instead of `command` for a server that is already running.
     folder: Path | None = None
 
 
@@ -70,7 +70,7 @@ def built_in_peer(kind: str, settings: Settings, name: str = "") -> Peer:
         if "speculative_config" not in settings.engine_args:
             arguments.pop("speculative_config", None)
         variables = environment(settings, device)
-    elif kind == "vllm-tuned":  # What a careful user finds for a CPU without bfloat16.
+    elif kind == "vllm-tuned":  # vLLM's own settings, tuned for a CPU without bfloat16.
         arguments |= {"dtype": "float32", "enforce_eager": True, "kv_cache_memory_bytes": 2**30}
         variables |= {
             "VLLM_CPU_OMP_THREADS_BIND": "nobind",
@@ -82,7 +82,7 @@ def built_in_peer(kind: str, settings: Settings, name: str = "") -> Peer:
 
 
 def with_own_caches(peer: Peer, folder: Path) -> Peer:
-    """So that no peer starts on what another has compiled."""
+    """Give the peer its own compile caches, so that it can't reuse what another peer compiled."""
     caches = CACHES | {"TORCHINDUCTOR_CACHE_DIR": "inductor"}
     return replace(peer, variables=peer.variables | {name: str(folder / part) for name, part in caches.items()})
 

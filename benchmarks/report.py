@@ -40,7 +40,7 @@ def table(runs: Runs) -> str:
 
 
 def ratios(runs: Runs) -> Runs:
-    """Taken within each round, and only then summarised."""
+    """Ratios between peers within each round, so that a drift between rounds cancels out."""
     pairs = [("cog", other) for other in runs if other != "cog-awq"]
     pairs += [("v1", other) for other in runs if other.startswith("vllm")]
     pairs += [("cog-awq", other) for other in runs if not other.startswith(("vllm", "http", "v1"))]

@@ -1,4 +1,4 @@
-"""What a mix and each sampler cost on `spout serve`, each beside plain requests of the same moment."""
+"""What a mix and each sampler cost on `spout serve`, as a ratio to plain requests measured just before or after."""
 
 import asyncio
 import random

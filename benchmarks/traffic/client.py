@@ -91,7 +91,7 @@ async def _ask(server: Running, turn: Turn) -> Answer:
 
 
 async def _post(server: Running, path: str, body: Json) -> aiohttp.ClientResponse:
-    """A full server is asked again. The wait counts towards the first token, as another server's queue does."""
+    """Retry while the server is full. The wait counts towards the time to first token, as queueing does elsewhere."""
     deadline = time.perf_counter() + _PATIENCE_SECONDS
     while True:
         response = await server.session.post(path, json=body, headers={"Accept": "text/event-stream"})

@@ -18,7 +18,7 @@ RATE = 0.45  # Sessions a second. This keeps a model of 135M parameters on two c
 
 _QUESTIONS_PER_DOCUMENT = 4
 _THINK_SECONDS = (1.0, 3.0)
-# Each range ends below the usual length of such an answer. A model that is held past its end repeats itself.
+# Each range ends below the usual length of such an answer, as a model repeats itself once min_tokens blocks its EOS.
 _CHAT_TOKENS, _ANSWER_TOKENS, _REWRITE_TOKENS = (32, 64), (32, 48), (80, 100)
 # A grammar can't be combined with min_tokens, and each server's grammar allows different whitespace.
 # So the answer is cut off before even the most compact ticket could close.

@@ -15,22 +15,22 @@ TokenMask = NDArray[np.bool_]  # One entry for each token of the vocabulary.
 
 
 class Constraint(NamedTuple):
-    """What an answer must match, and the request's field to blame for it."""
+    """A structured-output constraint, and the request field that an error about it names."""
 
     kind: Literal["json", "regex", "choice", "grammar"]
-    value: Any  # A JSON Schema, a pattern, a list of strings, or a list of schemas that each follow their own prefixes.
+    value: Any  # By kind: a JSON Schema, a pattern, a list of strings, or a list of schemas with their prefixes.
     field: str
 
 
 class Grammar(NamedTuple):
-    """A constraint that has been found to be within the limits."""
+    """A constraint that compiled within the limits on time and memory."""
 
     constraint: Constraint
     prefix: list[int]  # The tokens of `answer_prefix`, if a match can begin with it.
 
 
 class PromptImage(NamedTuple):
-    image: Any  # Pillow's, upright and in RGB.
+    image: Any  # A Pillow image in RGB, with its EXIF rotation applied.
     digest: str  # The SHA-256 of the file, by which caches tell images apart.
 
 
@@ -38,7 +38,7 @@ class PlacedImages(NamedTuple):
     """A prompt's images as the model takes them."""
 
     spans: list[range]  # Where each one's tokens are in the prompt.
-    features: Any  # The backend's own.
+    features: Any  # The image processor's output, which only the backend reads.
 
 
 @dataclass(frozen=True)
@@ -80,14 +80,14 @@ class DecodeParams:
     end_tokens: frozenset[int]
     schema: Grammar | None = None
     written: Sequence[int] = ()  # Tokens that the answer already has. They count towards its limits and penalties.
-    # What the first new token, and each one after it, may be. A mask that would leave no token is not applied.
+    # The tokens allowed at the first new position, and at each later one. A mask that leaves no token is ignored.
     first_tokens: TokenMask | None = None
     later_tokens: TokenMask | None = None
     dry_breakers: TokenMask | None = None
     adapter: Adapter | None = None
     cache_salt: str | None = None
     images: Sequence[PlacedImages] = ()  # For each of `sequences`, if they have images.
-    interval: float = 0  # The reader takes tokens only this many seconds apart, so the backend may join them.
+    interval: float = 0  # The caller reads this many seconds apart, so the backend may merge steps in between.
 
 
 class Logprobs(NamedTuple):
@@ -112,10 +112,10 @@ class ToolParser(Protocol):
     markers: Sequence[str]
     """A call begins with one of these, anywhere in the answer."""
     openings: tuple[str, ...]
-    """So does an answer that begins with one of these."""
+    """An answer that begins with one of these may be a call too."""
 
     def parse(self, text: str, tools: list[Json]) -> tuple[str, list[tuple[str, str]]]:
-        """What is left of the text, and each call's name and arguments as JSON."""
+        """The text outside the calls, and each call's name and arguments as JSON."""
 
 
 class ThinkingFormat(NamedTuple):
@@ -125,7 +125,7 @@ class ThinkingFormat(NamedTuple):
     end: str
     turn: str = ""  # Where the answer is a message of its own, this opens it.
     answer: str = ""  # The header of an answer that is text, and not a tool call.
-    gap: str = ""  # Blanks.
+    gap: str = ""  # The whitespace after `end`.
     channels: bool = False  # Whether it is gpt-oss's harmony format.
 
 
@@ -148,7 +148,7 @@ class Backend(Protocol):
     unsupported: Mapping[str, str]
     """The request fields that this engine can't serve as it is configured, each with the reason."""
     progress: int
-    """It changes while the engine computes, also in a long prefill that has no output yet."""
+    """A counter that grows while the engine computes, even in a long prefill that has no output yet."""
 
     @property
     def busy(self) -> bool: ...
@@ -168,7 +168,7 @@ class Backend(Protocol):
         """The answer's new tokens. Closing the generator stops it."""
 
     async def prompt_logprobs(self, params: DecodeParams, count: int) -> list[Logprobs]:
-        """For each token of the first sequence but the first, with `count` alternatives."""
+        """The log-probabilities of the first prompt from its second token on, each with `count` alternatives."""
 
     async def describe(self) -> Json:
         """The model runner, kernels and limits that are in use."""

@@ -13,11 +13,11 @@ from .tensors import Tensor, read_header
 
 # The families in which vLLM puts a LoRA on the embeddings and the output head. Mistral and Qwen2 are not among them.
 EMBEDDING_LORA = ("LlamaForCausalLM", "Phi3ForCausalLM", "Qwen3ForCausalLM", "GraniteForCausalLM")
-# Without it, vLLM skips such a LoRA. With it, vLLM refuses prompt_logprobs.
+# Without this engine argument, vLLM skips a LoRA on the embeddings. With it, vLLM refuses prompt_logprobs.
 EMBEDDING_ARGUMENT = "enable_lora_embedding_modules"
 
 _LANGUAGE_MODEL = re.compile(r"(.*\.)?(language_model|text_model|llm)\..*|model\.layers\..*|lm_head")
-# vLLM fuses experts in layouts that differ by family, folds kv_b_proj into its attention, and skips the others.
+# vLLM can't apply LoRA here: it fuses experts by family, folds kv_b_proj into attention, and skips the rest.
 _UNAPPLIED = re.compile(r"(.*\.)?(experts|mtp|kv_b_proj|mixer\.gate)(\..*)?")
 _HUB_ID = re.compile(r"\w[\w.-]*/([\w.-]+)")
 # Words in a name that tell who copied or quantised a model, and not which model it is.
@@ -137,7 +137,7 @@ def _layer_shapes(checkpoint: Checkpoint) -> dict[str, Shape]:
 
 
 def _model_words(name: str) -> list[str]:
-    """Nothing for a folder, whose name says little."""
+    """The words of a Hub id that identify the model. A local folder has none, as its name could be anything."""
     match = _HUB_ID.fullmatch(name)
     if not match or Path(name).is_dir():
         return []

@@ -23,7 +23,7 @@ from .baking import is_baked
 from .cache import cache_roots, spare_cache
 from .hub import NOT_OFFERED, cause_of, list_repository, status_of, with_retries
 
-# No revision can be named, as anyone may open a pull request on a repository, and that is a revision.
+# Callers can't name a revision, because anyone can create one by opening a pull request on an allowed repository.
 _HUB_ID = re.compile(r"\w[\w.-]{0,95}/\w[\w.-]{0,95}", re.ASCII)
 _SMALL_FILE = re.compile(
     r"(adapter_config|tokenizer|tokenizer_config|added_tokens|chat_template)\.json"
@@ -48,7 +48,7 @@ class Listing:
 
 
 class Scratch:
-    """This process's folder in the cache. A lock tells it from those that killed processes left behind."""
+    """This process's folder in the cache. It holds a lock, so that unlocked ones can be deleted as leftovers."""
 
     def __init__(self, cache: Path) -> None:
         # Callers' adapters must not end up in an image.
@@ -72,7 +72,7 @@ class Scratch:
 
     def _open(self) -> tuple[Path, FileLock]:
         self._root.mkdir(parents=True, exist_ok=True)
-        with FileLock(self._root / "lock"):  # A new folder must get its lock before another process sees it.
+        with FileLock(self._root / "lock"):  # Another process could delete a new folder that has no lock yet.
             for old in self._root.glob("process-*"):
                 with suppress(OSError), FileLock(old / "lock", blocking=False):
                     self.remove(old)

@@ -30,7 +30,7 @@ class _Entry:
 
 
 class AdapterStore:
-    """Use it from one event loop."""
+    """Resolves an adapter's name, downloading it if needed. It is not thread-safe, so use it from one event loop."""
 
     def __init__(
         self, prepared: Prepared | None, sources: Sequence[str], cache_dir: Path, max_bytes: int = MAX_LORA_CACHE_BYTES
@@ -51,7 +51,7 @@ class AdapterStore:
         self._threads = ThreadPoolExecutor(_DOWNLOADS_AT_ONCE, "spout-adapters")
 
     def offers(self, name: str) -> bool:
-        """Whether a caller may name this adapter. It asks nothing of the Hub."""
+        """Whether a caller may name this adapter. This doesn't contact the Hub."""
         return name in self.own or (
             is_hub_id(name) and any(fnmatchcase(name.lower(), pattern.lower()) for pattern in self._sources)
         )
@@ -84,7 +84,7 @@ class AdapterStore:
                     entry.abandoned.set()
 
     async def close(self) -> None:
-        """Stop the downloads, and delete what callers brought."""
+        """Stop the downloads, and delete the downloaded adapters."""
         for entry in self._entries.values():
             entry.abandoned.set()
         await asyncio.gather(*self._tasks, return_exceptions=True)
@@ -131,7 +131,7 @@ class AdapterStore:
             raise
 
     def _reserve(self, name: str, entry: _Entry, size: int) -> list[Path]:
-        """Make room, and return the folders to delete."""
+        """Evict idle adapters until `size` more bytes fit, and return their folders to delete."""
         idle = [(key, old) for key, old in self._entries.items() if not old.users and old.task.done()]
         if self._used_bytes - sum(old.size for _, old in idle) + size > self._max_bytes:
             raise AdapterError(name, "has no room in the cache beside the adapters that are in use. Try again shortly")

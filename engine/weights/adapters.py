@@ -1,6 +1,6 @@
 """What a PEFT adapter's folder holds, and whether vLLM would apply all of it.
 
-vLLM reads an adapter in its worker, where an error ends the engine, and it skips without a word what it can't place.
+vLLM loads an adapter in its worker, where an error kills the engine, and silently skips weights that match no layer.
 So both kinds of fault are found here first. `adapter_base.py` has the checks that need the base.
 """
 
@@ -54,7 +54,7 @@ Alpha = Annotated[float, Field(strict=True, allow_inf_nan=False)]
 
 
 class AdapterError(SetupError):
-    """An adapter can't be served. `problem` goes on from its name, and names no path on this machine."""
+    """An adapter can't be served. `problem` follows its name in a sentence, and holds no path, as callers see it."""
 
     def __init__(self, source: str, problem: str) -> None:
         super().__init__(source, problem)
@@ -86,7 +86,7 @@ class AdapterConfig(BaseModel, extra="allow"):
 class LoraModule:
     """One layer's pair of matrices."""
 
-    shape: tuple[int, int]  # That of the base's weight, as transformers holds it.
+    shape: tuple[int, int]  # The shape of the base's weight in transformers.
     is_embedding: bool
     is_trained: bool  # peft starts one matrix at zero, where it stays if no gradient reaches the layer.
 
@@ -101,7 +101,7 @@ class Adapter:
     modules: dict[str, LoraModule] = field(repr=False, compare=False)
     added_tokens: dict[int, str] = field(repr=False, compare=False)
     chat_templates: dict[str, str] = field(repr=False, compare=False)
-    """Its own, by name, as transformers reads them. A single one is named `default`."""
+    """The adapter's chat templates by name, as transformers reads them. A single one is named `default`."""
     id: int = field(default_factory=_ids.__next__)
 
     @property
@@ -123,7 +123,7 @@ def check_files(names: Collection[str], source: str) -> None:
 
 
 def max_lora_rank(adapters: Iterable[Adapter], open_to_callers: bool = False) -> int:
-    """The least of vLLM's rank limits that holds these adapters, and the usual ones that callers may bring."""
+    """The smallest `max_lora_rank` that fits these adapters, and `DEFAULT_LORA_RANK` if callers may name others."""
     rank = max([DEFAULT_LORA_RANK if open_to_callers else 1, *(adapter.rank for adapter in adapters)])
     return next(limit for limit in RANK_LIMITS if limit >= rank)
 
@@ -218,7 +218,7 @@ def added_tokens(folder: Path, with_padding: bool = True) -> dict[int, str]:
 
 
 def _added_tokens_list(path: Path) -> list[Json]:
-    """The list comes before the vocabulary, whose parsing would hold the GIL long enough to pause every stream."""
+    """Parse only `added_tokens`: parsing the vocabulary too would hold the GIL long enough to pause every stream."""
     text = path.read_text("utf-8") if path.exists() else ""
     start = re.search(r'"added_tokens"\s*:\s*(?=\[)', text)
     return json.JSONDecoder().raw_decode(text, start.end())[0] if start else []

@@ -26,7 +26,7 @@ def make_baked_files_readable(cache: Path) -> None:
     if not is_baked(cache):
         return
     for path in _cached_paths(cache.resolve()):
-        with suppress(OSError):  # It was a compiler's temporary file, or is another user's, or is read-only.
+        with suppress(OSError):  # The file may be gone already, another user's, or on a read-only volume.
             status = os.lstat(path)
             if stat.S_ISDIR(status.st_mode):
                 wanted = 0o555
@@ -34,7 +34,7 @@ def make_baked_files_readable(cache: Path) -> None:
                 wanted = 0o444
             else:  # A link, soft or hard, can lead out of the cache.
                 continue
-            if wanted & ~status.st_mode:  # In an image, any chmod copies the whole file.
+            if wanted & ~status.st_mode:  # In a container, even a redundant chmod copies the file into the top layer.
                 os.chmod(path, stat.S_IMODE(status.st_mode) | wanted)
 
 

@@ -16,7 +16,7 @@ _LOCK_SECONDS = 0.1  # With 0, WeakFileLock would give up before its first try.
 
 
 def spare_cache() -> Path:
-    """Holds what can't go into the cache itself. Its path is the same at every start."""
+    """The cache for files that the main one can't take, as when it is read-only. Its path never changes."""
     return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "spout").absolute()
 
 
@@ -35,7 +35,7 @@ def has_tokenizer(folder: Path) -> bool:
 
 
 def cached_folder(settings: Settings) -> Path | None:
-    """Weights are downloaded last, and each file appears whole, so a copy that has them all is complete."""
+    """A complete cached snapshot, if any. Weights download last and atomically, so having them all means complete."""
     for folder in _snapshots_with("config.json", settings):
         with suppress(SetupError):
             checkpoint = inspect(folder, settings.allow_pickle)  # Raises if a file is missing.
@@ -62,7 +62,7 @@ def _spellings(name: str, root: Path) -> list[str]:
 
 
 def set_ref(snapshot: Path, revision: str) -> None:
-    """Make a branch or tag stand for this snapshot's commit, in one step."""
+    """Atomically point a branch or tag at this snapshot's commit."""
     ref = snapshot.parents[1] / "refs" / revision
     if revision == snapshot.name or (ref.exists() and ref.read_text() == snapshot.name):
         return

@@ -20,12 +20,12 @@ class Context(NamedTuple):
     tokens: int
     """The model's longest context, or 0 if its config doesn't tell."""
     max_model_len: int
-    """vLLM's argument that gives it. This is -1, except with LongRoPE, where -1 gives the short context.
+    """The value to pass vLLM for that context. It is -1, except with LongRoPE, where -1 gives the short context.
 
     vLLM shortens the context to fit its memory only if its config's original_max_model_len is -1.
     """
     hf_overrides: Json
-    """The deployment's own, with those that the long context needs."""
+    """The deployment's `hf_overrides`, plus any that the long context needs."""
 
 
 def model_context(config: Json, engine_args: Json) -> Context:

@@ -1,4 +1,4 @@
-"""Converts an EXL2 checkpoint to plain safetensors in the cache, once, whoever else is trying."""
+"""Converts an EXL2 checkpoint to plain safetensors in the cache, only once even if several processes try."""
 
 import hashlib
 import json
@@ -31,7 +31,7 @@ def converted_folder(checkpoint: Checkpoint, cache: Path) -> Path:
 
 
 def convert(checkpoint: Checkpoint, cache: Path) -> Path:
-    """The converted folder. It gets its name only when it is whole."""
+    """The converted folder. It is renamed into place when complete, so a killed conversion is never loaded."""
     target = converted_folder(checkpoint, cache)
     if target.exists():
         return target
@@ -59,7 +59,7 @@ def _side_files(checkpoint: Checkpoint) -> list[Path]:
 
 
 def _fingerprint(checkpoint: Checkpoint) -> str:
-    """Changes when a file does. A Hub file is a link named by its hash, which survives copying the cache."""
+    """A hash that changes with any file. Hub files count by their blob's name, which survives copying the cache."""
     digest = hashlib.sha256()
     for path in checkpoint.files + _side_files(checkpoint):
         real, status = path.resolve(), path.stat()

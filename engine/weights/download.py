@@ -48,12 +48,12 @@ def download(
         log.info("Fetching %s into %s.", name, cache)
         if adapter_only or is_adapter(names):
             check_files(names, name)
-            if not is_adapter(names):  # Its cached copy would later pass for the whole repository.
+            if not is_adapter(names):  # A cached adapter would later be mistaken for the whole repository.
                 raise AdapterError(name, "shares its repository with a whole model. Download it, and name its folder")
             read_config(name, get(small))
             return get([WEIGHTS])
         if "config.json" not in small:
-            weight_files(names, cache, name, settings.allow_pickle)  # This knows GGUF and pickles.
+            weight_files(names, cache, name, settings.allow_pickle)  # Raises a more specific error for GGUF or pickles.
             raise SetupError(f"{name} lacks config.json. Choose another revision or checkpoint.")
         folder = get(small)
         weights = weight_files(names, folder, name, settings.allow_pickle)
@@ -65,7 +65,7 @@ def download(
 
 
 def download_files(name: str, commit: str, files: list[str], cache: Path) -> Path:
-    """The commit's snapshot, with these files in it. Given a branch, the library would move its ref at the first file.
+    """Download into the commit's snapshot. Given a branch, huggingface_hub would move its ref at the first file.
 
     `snapshot_download` would list the repository again at each call, which some mirrors can't do for a commit.
     """
@@ -76,10 +76,10 @@ def download_files(name: str, commit: str, files: list[str], cache: Path) -> Pat
         return with_retries(lambda: hf_hub_download(name, file, revision=commit, cache_dir=cache))
 
     repository = cache / repo_folder_name(repo_id=name, repo_type="model")
-    remove_dead_downloads(repository)  # This download may need their room.
+    remove_dead_downloads(repository)  # Frees disk space for this download.
     with ThreadPoolExecutor(_DOWNLOADS_AT_ONCE) as threads:
         list(threads.map(get, files))
-    remove_dead_downloads(repository)  # This one may have waited for a process that was then killed.
+    remove_dead_downloads(repository)  # A process that this download waited for may have been killed since.
     return repository / "snapshots" / commit
 
 

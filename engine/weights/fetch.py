@@ -20,7 +20,7 @@ from .selection import with_only_chosen_files
 
 log = logging.getLogger("spout")
 
-# Each place in a batch reserves an adapter's worth of the GPU's memory.
+# vLLM reserves GPU memory for each LoRA slot, so `max_loras` is capped. Callers' adapters get a few of the slots.
 _MOST_LORAS, _CALLERS_LORAS = 8, 4
 
 
@@ -31,7 +31,7 @@ class Prepared(Checkpoint):
     tokenizer: Path
     """The folder of the tokenizer to use: the default adapter's, if that has one."""
     draft: Checkpoint | None = None
-    """The model that guesses tokens, for speculation."""
+    """The draft model for speculative decoding."""
     adapters: dict[str, Adapter] = field(default_factory=dict)
     default_adapter: Adapter | None = None
     """The adapter that the model's name stands for. It is in `adapters` too."""
@@ -50,7 +50,7 @@ def prepare(
 ) -> Prepared:
     """A whole cached copy is used without asking the Hub, unless `refresh` is set."""
     configure_hub()
-    # A refresh is asked to fill this very cache, so it must fail where that is read-only.
+    # `spout fetch` must fill the configured cache, so it fails on a read-only one instead of using the spare.
     roots = [settings.hub_cache] if refresh else cache_roots(settings.hub_cache)
     fetcher = _Fetcher(roots, device, refresh, while_downloading)
     try:
@@ -103,7 +103,7 @@ class _Fetcher:
 
     def move_refs(self) -> None:
         """Call once every part is whole and checked. Until then, a start finds the old commits of them all."""
-        for snapshot, revision in reversed(self._downloaded):  # A base comes before the adapter that needs it.
+        for snapshot, revision in reversed(self._downloaded):  # A base's ref moves before its adapter's.
             set_ref(snapshot, revision)
 
 
@@ -140,7 +140,7 @@ def _prepare(settings: Settings, fetcher: _Fetcher) -> Prepared:
     base = AdapterBase(settings.model_name, checkpoint, tokenizer, adapts_embeddings)
     for adapter in adapters.values():
         base.check(adapter)
-        if other := base.other_base(adapter):  # The deployment chose the pair, and names can mislead.
+        if other := base.other_base(adapter):  # Only a warning, as the check goes by names, which can mislead.
             log.warning("The adapter %s was trained on %s, and runs on %s.", adapter.name, other, base.name)
     return Prepared(
         **vars(checkpoint),
@@ -189,7 +189,7 @@ def _base_settings(settings: Settings, adapter: Adapter, override: str | None) -
 
 @contextmanager
 def _as_base_of(adapter: Adapter) -> Iterator[None]:
-    """The user may never have typed the name that an error is about."""
+    """Say that an error is about the adapter's base, whose name the user may never have typed."""
     try:
         yield
     except SetupError as error:

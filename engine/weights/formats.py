@@ -72,7 +72,7 @@ def weight_files(names: Collection[str], index_folder: Path, source: str, allow_
     # Quantisers often leave behind the index of the original, which lists none of the files that are there.
     if not shards.isdisjoint(found):
         return sorted(shards)
-    # Mistral's own format is a second copy of the same weights.
+    # consolidated*.safetensors is a second copy of the same weights, in Mistral's own format.
     found = [name for name in found if not name.startswith("consolidated")] or found
     # Without an index, as in EXL2 checkpoints, only the names tell how many shards there are.
     if numbered := _SHARD.fullmatch(min(found)):
@@ -168,7 +168,7 @@ def _checked(quantization: Json, path: Path) -> Json:
 
 
 def act_order_schemes(quantization: Json) -> list[Json]:
-    """The schemes of a compressed-tensors checkpoint whose layers have a g_idx. Other orders leave no trace."""
+    """The schemes of a compressed-tensors checkpoint whose layers have a g_idx. Other `actorder` values save none."""
     schemes = quantization.get("config_groups", {}).values()
     orders = ((scheme, (scheme.get("weights") or {}).get("actorder")) for scheme in schemes)
     return [scheme for scheme, order in orders if str(order).lower() in ("group", "dynamic", "true")]
@@ -184,7 +184,7 @@ def has_act_order(quantization: Json) -> bool:
 
 
 def check_runnable(folder: Path, settings: Settings, device: Device | None) -> None:
-    """Refuse what would fail later, from the small files alone. Without a device, only what none can run."""
+    """Refuse a checkpoint that vLLM can't run, from its configs alone. With no device, only if none can run it."""
     source = settings.model_name
     quantization, _ = read_quantization(folder)
     kind = quantization.get("quant_method", "plain")

@@ -40,7 +40,7 @@ def list_repository(
 
 
 def with_retries(call: Callable[[], T], pause: Callable[[float], object] = time.sleep) -> T:
-    """Repeat a call that fails in a way that may pass. `pause` can raise to end the tries."""
+    """Retry a call after a transient failure. `pause` can raise to stop the retries."""
     for seconds in RETRY_PAUSE_SECONDS:
         try:
             return call()

@@ -19,7 +19,7 @@ def layer_types(text: Json) -> list[str]:
     if positive(text.get("attention_chunk_size")):  # Llama 4's layers without RoPE see the whole context.
         ropes = text.get("no_rope_layers") or [(layer + 1) % 4 for layer in layers]
         return ["chunked_attention" if rope else "full_attention" for rope in ropes]
-    # Qwen's configs give a window that is off unless use_sliding_window is set, and then spare the first layers.
+    # Qwen's sliding window is off unless use_sliding_window is set, and never covers the first max_window_layers.
     if not positive(text.get("sliding_window")) or not text.get("use_sliding_window", "max_window_layers" not in text):
         return ["full_attention" for _ in layers]
     if period := positive(text.get("sliding_window_pattern")) or _PATTERNS.get(str(text.get("model_type"))):
@@ -29,7 +29,7 @@ def layer_types(text: Json) -> list[str]:
 
 
 class KvCache:
-    """State-space and linear layers are left out, as their state doesn't grow."""
+    """A model's KV cache size. State-space and linear attention layers are left out, as their state doesn't grow."""
 
     def __init__(self, text: Json, engine_args: Json, value_bytes: int) -> None:
         self._text = text
@@ -42,9 +42,9 @@ class KvCache:
         self._layers = _padded(Counter(windows))  # The number of layers with each window. 0 is no window.
 
     def request_bytes(self, tokens: int, gpus: int, in_flight: int) -> int:
-        """On each GPU. A layer with a window also keeps the tokens of the steps that are `in_flight`."""
+        """The bytes on each GPU. A sliding-window layer also keeps the `in_flight` tokens of unfinished steps."""
         text = self._text
-        if rank := positive(text.get("kv_lora_rank")):  # Latent attention: each GPU has all of a token's one vector.
+        if rank := positive(text.get("kv_lora_rank")):  # With MLA, every GPU holds each token's whole latent vector.
             values = rank + positive(text.get("qk_rope_head_dim"))
         else:
             values = 2 * head_size(text) * max(1, kv_heads(text) // gpus)
@@ -55,7 +55,7 @@ class KvCache:
 
 
 def _padded(layers: Counter[int]) -> dict[int, int]:
-    """vLLM puts each kind of layer into groups of one size, and fills the last group up."""
+    """vLLM puts each kind of layer into KV cache groups of one size, and pads the last group."""
     fewest, most = min(layers.values(), default=1), max(layers.values(), default=1)
     size = most if most < 1.5 * fewest else fewest
     return {window: count + -count % size for window, count in layers.items()}

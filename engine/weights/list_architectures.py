@@ -16,7 +16,7 @@ _REGISTRY = "model_executor/models/registry.py"
 
 
 def _constants(source: str) -> dict[str, Any]:
-    """A module's strings and tables. Of a table, only the entries that are written out."""
+    """A module's constants and `*_MODELS` dicts. Entries that a dict unpacks from another are skipped."""
     found: dict[str, Any] = {}
     for node in ast.parse(source).body:
         match node:

@@ -43,7 +43,7 @@ class Preview:
     restriction: str | None = None
     """Where a download needs a token, the reason: gated or private."""
     unread: str | None = None
-    """Why nothing more is known."""
+    """Why the model's files could not be read, if they couldn't."""
 
     @property
     def config(self) -> Json:
@@ -83,7 +83,7 @@ def _from_folder(settings: Settings, path: Path, as_adapter: bool) -> Preview:
 
 
 def _needed_files(path: Path, found: Preview, with_code: bool) -> list[Path]:
-    """A trainer's folder also holds its optimiser's state, its logs and older checkpoints."""
+    """The files that a start reads, without the optimiser state, logs and old checkpoints of a trainer's folder."""
     weights = found.checkpoint.files if found.checkpoint else [path / WEIGHTS]
     if path.is_file():
         return weights
@@ -109,7 +109,7 @@ def _from_hub(settings: Settings, scratch: Path, as_adapter: bool) -> Preview:
         found.restriction = "gated" if info.gated else "private" if info.private else None
         sizes = {file.rfilename: file.size for file in info.siblings or []}
         scratch.mkdir(parents=True)
-        # Not into the cache: a newer commit's config would hide a whole copy of an older one.
+        # These bypass the cache, where a newer commit's config would hide a complete copy of an older commit.
         with disable_progress_bars():
             for file in sizes.keys() & _DESCRIPTIVE:
                 with_retries(partial(hf_hub_download, name, file, revision=info.sha, local_dir=scratch))
@@ -151,6 +151,6 @@ def _check_runnable(checkpoint: Checkpoint, settings: Settings) -> None:
 
 
 def _template(folder: Path) -> str:
-    with suppress(ValueError, TypeError, LookupError):  # A start says what is wrong with it.
+    with suppress(ValueError, TypeError, LookupError):  # A broken template is reported when the engine starts.
         return "\n".join(read_chat_templates(folder).values())
     return ""

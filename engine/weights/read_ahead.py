@@ -11,7 +11,7 @@ _BLOCK = 16 * 2**20
 
 @contextmanager
 def reading_ahead(files: Sequence[Path], most_bytes: int) -> Iterator[None]:
-    """Read in a thread until the block ends. Past `most_bytes`, later pages would push the first ones out."""
+    """Read in a thread until the block ends. Reading past `most_bytes` would evict the first pages from the cache."""
     ended = threading.Event()
     reader = threading.Thread(target=_read, args=(files, most_bytes, ended), name="spout-read-ahead", daemon=True)
     reader.start()

@@ -41,7 +41,7 @@ def _strays(folder: Path, names: set[str], chosen: set[str]) -> set[str]:
 
 
 def _link(source: Path, names: set[str], cache: Path) -> Path:
-    """Bring the source's folder of links up to date. Each step can be repeated, so rival starts need no lock.
+    """Bring the source's folder of links up to date. Each step is idempotent, so concurrent starts need no lock.
 
     The path is part of vLLM's compile cache key, so it depends only on where the source is. It and the links are
     relative to the cache, so that they survive a project's move into an image.

@@ -18,7 +18,7 @@ class Gpu(NamedTuple):
     gib: float
     """What its driver reports. It is less than the size that the card is sold by."""
     step_tokens: int = 2048
-    """vLLM's default for max_num_batched_tokens on it. For a row of two cards, the larger."""
+    """vLLM's default `max_num_batched_tokens` for it. An entry that names two cards has the larger default."""
 
 
 GPUS = {
@@ -29,10 +29,10 @@ GPUS = {
     "H200": Gpu(139.8, 8192),
 }
 _COUNTS = (1, 2, 4, 8)
-_MARGIN_BYTES = GIB  # Without a gpu_memory_utilization, vLLM takes the whole card but for at least this.
+_MARGIN_BYTES = GIB  # Without a gpu_memory_utilization, vLLM leaves at least this much of the card free.
 _WORKING_BYTES = 2 * GIB  # Activations, the sampler and CUDA graphs, on each GPU.
 _STEPS_IN_FLIGHT = 2  # vLLM schedules a step while the one before it runs.
-# One more GPU is better than a context below this.
+# If the context that fits is shorter than this, the estimate uses more GPUs.
 _USEFUL_CONTEXT = 4096
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
 
-# numpy has no bfloat16, so each is read as integers.
+# numpy has no bfloat16, so every float type is read as unsigned integers of its width.
 _FLOATS = {"F32": "<u4", "F16": "<u2", "BF16": "<u2"}
 
 

@@ -13,7 +13,7 @@ from tests.support.runners import offline_cog
 
 pytestmark = pytest.mark.small_model
 VERSE = "The keeper climbed the stairs, cleaned the great lens, and lit the lamp at dusk.\n"
-# Its first guesses are wrong, and the later ones right.
+# The first draft tokens for this prompt are rejected, and the later ones accepted.
 COPY = RAW | {"prompt": f"{VERSE * 3}The keeper fed the cat.\nThe keeper", "temperature": 0, "max_new_tokens": 24}
 SAMPLED = COPY | {"temperature": 1.5, "min_tokens": 24, "seed": 7}
 (CAT,) = models.smol_tokenizer().encode(" cat")

@@ -9,7 +9,7 @@ from tests.support import models
 
 ON_CPU = installed_device() == "cpu"
 QUESTION = {"prompt": "What is the capital of France?", "temperature": 0, "max_new_tokens": 12}
-# It is longer than a GPU's KV block, so one prompt has a single token left to compute, and runs as decoding does.
+# This spans a GPU's KV block, so one of its prefixes has a single uncached token and takes the decode path.
 ANSWER = "The capital of France is Paris, which lies on the Seine in the north."
 TOLERANCE = 0.002 if ON_CPU else 0.08
 

@@ -1,4 +1,4 @@
 import os
 
-# These tests run transformers before the engine forks. If that asked CUDA itself for a GPU, the fork couldn't use one.
+# These tests run transformers before the engine forks. If it initialised CUDA, the forked core could not use the GPU.
 os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")

@@ -26,20 +26,20 @@ def engine_arguments(settings: Settings, checkpoint: Checkpoint, hardware: Hardw
         "tokenizer_mode": "hf",
         "trust_remote_code": settings.trust_remote_code,
         "max_model_len": settings.max_model_len or context.max_model_len,
-        "max_num_seqs": settings.max_concurrency + settings.max_mixes,  # A mix takes two.
+        "max_num_seqs": settings.max_concurrency + settings.max_mixes,  # A mix takes two sequences.
         "enable_prefix_caching": True,
         "generation_config": "vllm",  # A request's defaults are the same for every checkpoint.
         "disable_log_stats": not metrics,
-        # Left free, small models pad JSON with blanks until they reach the token limit.
+        # If any whitespace is allowed, small models pad JSON with it until they reach the token limit.
         "structured_outputs_config": {"backend": "guidance", "disable_any_whitespace": True},
         # A vision model reserves memory for the largest input of each kind that it may get.
         "limit_mm_per_prompt": {"image": MAX_IMAGES, "video": 0, "audio": 0},
-        "mm_processor_cache_gb": 1,  # Two processes each keep this much. vLLM's default is 4.
+        "mm_processor_cache_gb": 1,  # The front process and the core each keep this much. vLLM's default is 4.
     }
     if isinstance(checkpoint, Prepared):
         arguments |= _adapter_arguments(checkpoint) | _speculation_arguments(settings, checkpoint, hardware)
     if checkpoint.format in ("plain", "awq", "gptq", "compressed-tensors"):
-        # The files that were checked, even where Mistral's own format lies beside them.
+        # With "auto", vLLM would prefer files in Mistral's own format, which Spout has not checked.
         arguments |= {"config_format": "hf", "load_format": "hf"}
     if settings.quantization not in (None, "8bit"):
         arguments["quantization"] = settings.quantization
@@ -63,7 +63,7 @@ def _adapter_arguments(prepared: Prepared) -> Json:
         "max_lora_rank": prepared.max_lora_rank,
         "max_loras": prepared.max_loras,
         EMBEDDING_ARGUMENT: bool(prepared.base and prepared.base.adapts_embeddings),
-        "max_cpu_loras": len(prepared.adapters) + prepared.max_loras,  # The deployment's own are never read twice.
+        "max_cpu_loras": len(prepared.adapters) + prepared.max_loras,  # The deployment's adapters all stay loaded.
         "tokenizer": str(prepared.tokenizer),
     }
 
@@ -79,7 +79,7 @@ def _speculation_arguments(settings: Settings, prepared: Prepared, hardware: Har
     else:
         # Unlike `ngram`, it lets vLLM schedule the next step while this one runs.
         config |= {"method": "ngram_gpu", "prompt_lookup_min": 2, "prompt_lookup_max": 4}
-    # A larger batch is bound by arithmetic, where checking a draft token costs as much as writing the token.
+    # A batch above 16 is compute-bound, so verifying a draft token costs as much as decoding one.
     config["num_speculative_tokens_per_batch_size"] = [[1, 16, 3], [17, 17, 0]]
     return {"speculative_config": config}
 
@@ -101,7 +101,7 @@ def _gpu_arguments(settings: Settings, checkpoint: Checkpoint, hardware: Hardwar
     """vLLM chooses the kernels for attention and for quantised weights."""
     arguments: Json = {}
     if checkpoint.format in ("awq", "gptq") and not _needs_bfloat16(checkpoint, hardware):
-        arguments["dtype"] = "float16"  # That of their scales.
+        arguments["dtype"] = "float16"  # Their scales are stored in float16.
     if settings.quantization == "8bit":
         # Per-channel FP8 needs FP8 arithmetic; older cards get the weight-only Marlin kernel.
         arguments["quantization"] = "fp8_per_channel" if hardware.capability >= (8, 9) else "fp8_per_tensor"
@@ -123,8 +123,8 @@ def _cpu_arguments(settings: Settings, checkpoint: Checkpoint, hardware: Hardwar
     arguments: Json = {
         "dtype": "bfloat16" if hardware.bfloat16 else "float32",
         "enforce_eager": True,
-        "skip_mm_profiling": True,  # The cache's size is given, and a trial image takes many seconds.
-        "block_size": 32,  # The least that its kernels take. Smaller blocks let prompts share more.
+        "skip_mm_profiling": True,  # The KV cache's size is set below, and profiling an image takes many seconds.
+        "block_size": 32,  # The smallest that the CPU kernels take. Smaller blocks give more prefix cache hits.
         "max_num_batched_tokens": max(512, 2 * settings.max_concurrency),  # Keeps a long prefill's steps short.
         "worker_extension_cls": f"{__package__}.cpu.worker.Extension",
     }

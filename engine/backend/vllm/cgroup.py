@@ -22,7 +22,7 @@ def usable_cores() -> int:
 
 
 def usable_memory() -> int:
-    """In bytes."""
+    """The available memory in bytes, or the cgroup's limit if that is lower."""
     limits = [*_values("", "memory.max"), *_values("memory", "memory.limit_in_bytes")]
     return min([psutil.virtual_memory().available, *(limit for (limit,) in limits)])
 

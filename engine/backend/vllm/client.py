@@ -39,7 +39,7 @@ from .patches.executor import DESCRIPTION, PROGRESS
 from .sampling.options import extra_args
 
 _HEARTBEAT_SECONDS = 0.5
-# A core that Spout didn't start would ignore these.
+# A core on another node or under Ray lacks Spout's scheduler, and would silently ignore these fields.
 _NEED_OUR_SCHEDULER = (
     *("mix_prompt", "mix_system_prompt", "token_healing"),
     *("answer_prefix", "banned_strings", "dry_multiplier", "xtc_probability"),
@@ -152,7 +152,7 @@ class VllmBackend:
         return bool(self.llm.output_processor.has_unfinished_requests())
 
     def halt(self, reason: str) -> None:
-        """End vLLM's processes. They have nothing to save, and a stalled one would ignore a polite signal."""
+        """Kill vLLM's processes. They have nothing to save, and a stalled one would ignore SIGTERM."""
         self._cause = self._cause or reason
         self._log.silence()
         kill_with_descendants(self.processes)
@@ -164,7 +164,7 @@ class VllmBackend:
             process.join(5)
         self.llm.shutdown(timeout=0)
         await asyncio.sleep(0.01)  # Lets the tasks that vLLM cancelled end.
-        # vLLM leaves its ZeroMQ threads and its processes' pipes to the garbage collector, and they are in cycles.
+        # vLLM's ZeroMQ threads and pipes are in reference cycles, and would leak until the next garbage collection.
         for socket in list(self.llm.engine_core.ctx._sockets):
             socket.close(linger=0)
         self.llm.engine_core.resources.ctx.term()
@@ -177,7 +177,7 @@ class VllmBackend:
     def _params(self, params: DecodeParams) -> SamplingParams:
         sampling, constraint = params.sampling, params.schema and params.schema.constraint
         top_k = sampling.top_k if 0 < sampling.top_k < self.vocabulary_size else self.vocabulary_size
-        # XTC follows these three, so it applies them itself.
+        # XTC must run after top-k, top-p and min-p, so `BatchSampler` applies them in vLLM's place.
         truncation = (
             {} if sampling.xtc_probability else {"top_k": top_k, "top_p": sampling.top_p, "min_p": sampling.min_p}
         )
@@ -205,7 +205,7 @@ class VllmBackend:
 
     async def _generate(self, params: DecodeParams, sampling: SamplingParams) -> AsyncGenerator[Any, None]:
         cache_salt, lora = params.cache_salt, params.adapter and _lora_request(params.adapter)
-        # A digest, as vLLM limits a salt's length and characters.
+        # The salt is hashed, because vLLM limits its length and characters.
         prompt = tokens_input(
             params.sequences[0], cache_salt=sha256(cache_salt.encode()).hexdigest() if cache_salt else None
         )
@@ -228,16 +228,16 @@ class VllmBackend:
         on_failure(self._cause)
 
     async def _read_progress(self) -> None:
-        """From every data-parallel rank, where `collective_rpc` would give the first one's."""
+        """Sum the progress of all data-parallel ranks. `llm.collective_rpc` would return only the first rank's."""
         self.progress = sum(map(sum, await self.llm.engine_core.call_utility_all_async("collective_rpc", PROGRESS)))
 
     async def _wait_for_trouble(self, stall_timeout: float) -> str:
         # vLLM's `check_health` can replace this once it fails for a stalled core.
-        # The core answers calls between its steps, so a full queue or a long, chunked prefill still answers.
+        # The core answers RPCs between steps, so a full queue or a long chunked prefill is not taken for a stall.
         while not self.llm.errored:
             call = asyncio.ensure_future(self._read_progress())
             call.add_done_callback(lambda done: done.cancelled() or done.exception())
-            # Counting beats, not reading a clock, keeps a freeze of the whole worker from looking like a stall.
+            # Count heartbeats: by the clock, a pause of the whole container would look like a stall.
             beats = 0
             try:
                 while not beats or not (call.done() or self.llm.errored):
@@ -251,7 +251,7 @@ class VllmBackend:
 
 
 def _lora_request(adapter: Adapter) -> LoRARequest:
-    # The prefix cache tells adapters apart by name, and one that is downloaded again may have changed.
+    # The prefix cache keys on the name, so without the id a changed adapter would reuse its old version's blocks.
     return LoRARequest(f"{adapter.name}#{adapter.id}", adapter.id, str(adapter.folder))
 
 

@@ -35,21 +35,21 @@ def environment(settings: Settings, device: Device) -> dict[str, str]:
     variables = {"VLLM_NO_USAGE_STATS": "1", "VLLM_CONFIGURE_LOGGING": "0"}
     if not spans_hosts(arguments):
         variables["VLLM_HOST_IP"] = "127.0.0.1"
-    # Beside the weights, so that one volume or one folder of an image holds all that a second start needs.
+    # The compile caches go beside the weights, so that one volume or image folder holds all that a restart needs.
     if _writable(caches := settings.hub_cache / "spout"):
         variables |= {name: str(caches / folder) for name, folder in CACHES.items()}
     if device == "gpu":
-        # It is compiled with nvcc at the first start, and never serves a request with a seed, which all of ours have.
+        # FlashInfer's sampler needs nvcc at the first start, and skips seeded requests, which all of Spout's are.
         variables["VLLM_USE_FLASHINFER_SAMPLER"] = "0"
     else:
         workers = 1
         for name in PARALLEL_SIZES:
             workers *= size if isinstance(size := arguments.get(name), int) and size > 0 else 1
         variables |= {
-            # vLLM would keep one core from the model, and put a lone worker in a process of its own.
+            # By default, vLLM reserves one core for its front end, and runs even a single worker in a separate process.
             "VLLM_CPU_OMP_THREADS_BIND": "nobind",
             "OMP_NUM_THREADS": str(max(1, usable_cores() // workers)),
-            # By default, threads spin so long for each other that any other work on the machine all but stops them.
+            # By default, OpenMP threads spin-wait so long that any other load on the machine nearly stalls the model.
             "GOMP_SPINCOUNT": "5000",
             "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
         }
@@ -73,7 +73,7 @@ def _writable(folder: Path) -> bool:
 
 @contextmanager
 def temporary_sockets(arguments: Json) -> Iterator[None]:
-    """Give vLLM a private folder for its sockets while it starts. Once connected, they need no name.
+    """Give vLLM a private folder for its sockets while it starts. Connected sockets outlive the folder.
 
     vLLM never removes them, and fails where TMPDIR makes their path longer than the 107 bytes that Linux allows.
     """

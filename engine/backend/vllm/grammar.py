@@ -1,4 +1,4 @@
-"""Compiles each new grammar in a process of its own, so that vLLM's core only meets those that are cheap."""
+"""Compiles each new grammar in a subprocess first, so that an expensive one can't stall vLLM's core."""
 
 import asyncio
 import json
@@ -62,7 +62,7 @@ class GrammarCompiler:
             self._server.wait()
 
     async def _ask(self, text: str) -> Json | None:
-        """There is no reply if a limit ended the process."""
+        """Send a grammar to the server. Returns None if the limit on time or memory killed its process."""
         async with self._places:
             ours, theirs = socket.socketpair()
             with ours:  # Closing it ends the compiling process, as when the caller leaves.
@@ -101,7 +101,7 @@ class GrammarCompiler:
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,  # Rust reports each process that reaches its memory limit.
                 pass_fds=[theirs.fileno()],
-                start_new_session=True,  # Ctrl-C is not for it. It ends when its socket closes.
+                start_new_session=True,  # Keeps Ctrl-C from reaching the server, which exits when its socket closes.
             )
         self._jobs, self._server = jobs, server
         assert server.stdin

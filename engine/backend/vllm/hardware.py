@@ -43,7 +43,7 @@ def find_hardware(device: Device) -> Hardware:
             raise SetupError("vLLM's CPU build needs libnuma. Install it: apt-get install libnuma1") from None
         name = f"{os.uname().machine} with {torch.backends.cpu.get_cpu_capability()}"
         return Hardware(device, bfloat16=torch.cpu._is_avx512_bf16_supported(), name=name)
-    # These all go through NVML, as starting CUDA here would rule out a fork.
+    # These calls all use NVML. If they initialised CUDA here, a forked core could not use the GPU.
     if not (gpus := torch.cuda.device_count()):
         raise SetupError(
             "This is the GPU install, and it finds no NVIDIA GPU. Check nvidia-smi and Docker's --gpus, "

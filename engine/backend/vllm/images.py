@@ -19,7 +19,7 @@ def takes_images(renderer: Any) -> bool:
 def place_images(
     renderer: Any, ids: list[int], images: Sequence[PromptImage], cache_salt: str | None
 ) -> tuple[list[int], PlacedImages]:
-    # vLLM's caches of pixels and of the encoder's output know no salt, so it goes into the image's name.
+    # vLLM's processor and encoder caches ignore `cache_salt`, so the salt is hashed into each image's UUID.
     names = [sha256(f"{one.digest}{cache_salt or ''}".encode()).hexdigest() for one in images]
     prompt = {
         "prompt_token_ids": ids,
@@ -27,8 +27,8 @@ def place_images(
         "multi_modal_uuids": {"image": names},
     }
     try:
-        # The usual cache counts on each prompt reaching the core, once and in order. Ours may be cut, or sent again.
-        # The async form runs the processor in vLLM's one thread for it, as some are not safe in two at once.
+        # vLLM's processor cache expects each prompt to reach the core once and in order. Spout may drop or resend one.
+        # The async call uses vLLM's single processor thread, as some image processors are not thread-safe.
         features = asyncio.run(renderer.process_for_engine_async(prompt, time.time(), skip_mm_cache=True))
     except (VLLMClientError, ValueError, RuntimeError) as error:
         cause = " ".join(str(error.__cause__ or error).split())

@@ -13,7 +13,7 @@ def read_logprobs(flat: Any, count: int) -> list[Logprobs]:
             continue
         token, logprob, rank = ids[start], values[start], flat.ranks[start]
         top = list(zip(ids[start + 1 : end], values[start + 1 : end], strict=True))
-        if len(top) < count:  # Where vLLM merges steps for a reader who is behind, it lists each token only once.
+        if len(top) < count:  # When vLLM merges steps for a slow reader, it omits the sampled token from the top.
             top.insert(rank - 1, (token, logprob))
         positions.append(Logprobs(token, logprob, rank, top))
     return positions

@@ -1,4 +1,4 @@
-"""Keeps vLLM's log out of sight, but at hand for explaining a failure."""
+"""Hides vLLM's log, but keeps it for explaining a failure."""
 
 import logging
 import os
@@ -13,11 +13,11 @@ _EXCEPTION = re.compile(r"^(?:ERROR .*?\] )?(?:[\w.]+\.)?(\w*(?:Error|Exception)
 
 
 class EngineLog:
-    """Collects the log of vLLM's processes in a nameless file. With `verbose` it is shown as well."""
+    """Collects the log of vLLM's processes in an unlinked file. With `verbose` it is shown as well."""
 
     def __init__(self, verbose: bool) -> None:
         self._file = tempfile.TemporaryFile("a+", buffering=1, encoding="utf-8", errors="replace")  # noqa: SIM115
-        # A name that other processes can open, though the file goes with this one.
+        # Other processes can open the file by this path, and it still disappears when this process exits.
         self.path = f"/proc/{os.getpid()}/fd/{self._file.fileno()}"
         self._handler = logging.StreamHandler(sys.stderr if verbose else self._file)
         route_logs(self._handler)

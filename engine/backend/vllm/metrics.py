@@ -60,7 +60,7 @@ class AnswerMetrics:
                 self._histograms[name].observe(value)
 
     def collect(self) -> Iterator[Metric]:
-        for usage in self._counted:  # Counting these tokens only when asked keeps it out of each step.
+        for usage in self._counted:  # Running answers are counted at scrape time, to keep that work out of each step.
             self._count_tokens(usage)
         own = {family.name: family for family in self._own.collect()}
         return (own.get(family.name, family) for family in REGISTRY.collect())
@@ -72,7 +72,7 @@ class AnswerMetrics:
         self._counted[usage] = usage.prompt_tokens, usage.completion_tokens
 
     def _label_sets(self, name: str) -> list[dict[str, str]]:
-        """Those of the first data-parallel rank."""
+        """The label sets of this vLLM metric, for the first data-parallel rank only."""
         if not (family := self._vllms.get(f"vllm:{name}")):
             raise SetupError(f"Spout doesn't fit this vLLM, which has no metric vllm:{name}.")
         series = [sample.labels for sample in family.samples if sample.name[len(family.name) :] in ("_total", "_count")]

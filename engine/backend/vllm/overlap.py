@@ -16,7 +16,7 @@ def start_beside(
     ended, client = threading.Event(), None
 
     def work_after_the_fork() -> Any:
-        """A core that was forked later could inherit a lock that this thread holds."""
+        """Wait for the cores first: one forked during `work` could inherit a held lock, and deadlock."""
         while not cores_exist() and not ended.wait(_POLL_SECONDS):
             pass
         if ended.is_set() and client is None:
@@ -33,7 +33,7 @@ def start_beside(
             client = start()
         except Exception:
             ended.set()
-            working.result()  # If it failed, that is what ended the cores.
+            working.result()  # If `work` failed, it killed the cores, so its error is the real cause.
             raise
         finally:
             ended.set()  # Under Ray, the cores are not this process's children.

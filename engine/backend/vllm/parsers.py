@@ -50,7 +50,7 @@ def find_parser(sample_calls: Sequence[str] | None, tokenizer: Any, setting: str
         for name in sorted((name for name in starts if starts[name] < len(text)), key=starts.__getitem__):
             if name in _registered() and _reads(name, text, tokenizer):
                 return name
-    # It comes last, as it holds back the whole answer.
+    # This parser is tried last, because with it no part of the answer can be streamed.
     if described_field(tokenizer, "tool_calls") and DESCRIBED in _registered():
         return DESCRIBED if any(_reads(DESCRIBED, text, tokenizer) for text in sample_calls) else None
     return None
@@ -72,7 +72,7 @@ def _check_registered(name: str) -> None:
 
 
 def _start(family: Family, text: str) -> int:
-    """Where a stream of this text is held back for the parser."""
+    """The index from which streaming would hold this text back for the parser."""
     if text.lstrip().startswith(family.openings):
         return 0
     return min((text.index(marker) for marker in family.markers if marker in text), default=len(text))
@@ -85,10 +85,10 @@ def _reads(name: str, text: str, tokenizer: Any) -> bool:
         return False  # It found JSON inside another family's tags, which would reach the caller as text.
     try:
         _, calls = parser.read(text[start:], [sample_call.TOOL])
-    except (AttributeError, ImportError, TypeError) as error:  # Not the text's fault, so it must not pass unseen.
+    except (AttributeError, ImportError, TypeError) as error:  # These mean that vLLM's parser API has changed.
         log.warning("vLLM's tool parser %s can't be used: %r", name, error)
         return False
-    except Exception:  # It is another family's.
+    except Exception:  # The text is in another family's syntax.
         return False
     return [(name, json.loads(arguments)) for name, arguments in calls] == [(sample_call.NAME, sample_call.ARGUMENTS)]
 
@@ -96,14 +96,14 @@ def _reads(name: str, text: str, tokenizer: Any) -> bool:
 class _VllmParser:
     def __init__(self, name: str, tokenizer: Any) -> None:
         self._name, self._tokenizer = name, tokenizer
-        self.family = FAMILIES.get(name, Family(openings=WHOLE_ANSWER))  # A plugin's may find a call anywhere.
+        self.family = FAMILIES.get(name, Family(openings=WHOLE_ANSWER))  # An unknown parser gets the whole answer.
         if name == DESCRIBED:
             self.family = described_family(tokenizer)
         self.markers: Sequence[str] = self.family.markers
         self.openings = self.family.openings
 
     def parse(self, text: str, tools: list[Json]) -> tuple[str, list[tuple[str, str]]]:
-        """Where a call is malformed, cut short or misread, all of the text stays text."""
+        """If a call is malformed, truncated or misread, return the whole text and no calls."""
         try:
             return self.read(text, tools)
         except Exception:  # A parser fails in its own way on a token that the vocabulary lacks, or on broken text.
@@ -122,13 +122,13 @@ class _VllmParser:
         from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
         from vllm.tool_parsers import ToolParserManager
 
-        # Their errors quote the answer, and one from a parser that is only tried would pass for a failed start's cause.
+        # Silence the parsers: their errors quote the answer, and could be mistaken for the cause of a failed start.
         for package in ("vllm.tool_parsers", "vllm.parser"):
             if not (logger := logging.getLogger(package)).level:
                 logger.setLevel(logging.CRITICAL)
         request = ChatCompletionRequest(messages=[], tools=tools, tool_choice="auto")  # The form that parsers take.
         parser: Any = cpu.adapt_tool_parser(ToolParserManager.get_tool_parser(self._name))
-        if self._name == DESCRIBED:  # The registered class only names the one that parses.
+        if self._name == DESCRIBED:  # The registered class is a stub, and `unified_parser_cls` is the real parser.
             whole = parser.unified_parser_cls()(self._tokenizer, request.tools)
             _, content, functions = whole.parse(text, request, enable_auto_tools=True)
             return content or "", [(function.name, function.arguments) for function in functions or ()]
@@ -163,9 +163,9 @@ def _is_cut_short(family: Family, text: str, calls: int) -> bool:
 
 
 def _is_sound(name: str, arguments: str, text: str, tools: list[Json]) -> bool:
-    """Some parsers give `{}` for arguments that they can't read. The text then names one that is required."""
+    """Reject bad arguments. Some parsers return `{}` on failure, so reject that if the text names a required key."""
     try:
-        value = json.loads(arguments.encode())  # An escape for half a character becomes text that can't be sent.
+        value = json.loads(arguments.encode())  # `encode` rejects a lone surrogate, which could not be sent as UTF-8.
     except (ValueError, RecursionError):
         return False
     if not name or not isinstance(value, dict):

@@ -1,4 +1,4 @@
-"""The phases of a start: how long each takes, and whether the current one is getting anywhere."""
+"""The phases of a start: how long each takes, and whether the current one is making progress."""
 
 import logging
 import re
@@ -43,7 +43,7 @@ class Phases:
         self.current, self._since, self._reminded = phase, at, at
 
     def follow(self, engine_log: str) -> None:
-        """Enter the phases that the core has announced, and say so now and then when one is long."""
+        """Enter the phases that the core has announced, and log a reminder while a long one runs."""
         for phase, at in _ANNOUNCEMENT.findall(engine_log):
             if phase != self.current and phase not in self.seconds:
                 self.enter(phase, float(at))
@@ -79,7 +79,7 @@ class StallDetector:
         self._work = self._waited = 0.0
 
     def stalled(self, work: float, interval: float) -> bool:
-        """Call after each wait of `interval` seconds. Adding those up keeps a freeze of the host from counting."""
+        """Call after each wait of `interval` seconds. By the clock, a pause of the host would count as a stall."""
         self._waited += interval
         if abs(work - self._work) > self._IDLE_RATE * max(self._waited, 3):  # CPU time comes in ticks of 0.01 s.
             self._work, self._waited = work, 0.0

@@ -16,7 +16,7 @@ HARMONY = ThinkingFormat(
     "<|channel|>analysis<|message|>", "<|end|>", "<|start|>assistant", "<|channel|>final<|message|>", channels=True
 )
 MUSE = ThinkingFormat(" to=self<|message|>", "<|eom|>", "<|start|>assistant", " to=user<|message|>")
-# These parsers go by a message's header, so they name no markers.
+# These parsers recognise thinking by a message's header, so they have no start and end markers to read.
 _BY_PARSER = {"openai_gptoss": HARMONY, "muse": MUSE, "musespark": MUSE, "muse_glimmer": MUSE}
 # Families whose markers are not a pair of tags like <think>. A template belongs to the first whose markers it has.
 FAMILIES = (

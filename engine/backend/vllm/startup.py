@@ -77,14 +77,14 @@ class Startup:
         settings, device = self._settings, installed_device()
         apply_environment(settings, device)
         self._log = EngineLog(settings.verbose)
-        if gc.get_freeze_count() > _FROZEN_AT_IMPORT:  # An earlier start froze its engine, which may be closed by now.
+        if gc.get_freeze_count() > _FROZEN_AT_IMPORT:  # A closed engine would otherwise stay frozen in memory.
             gc.unfreeze()
             gc.collect()
         collecting = gc.isenabled()
         gc.disable()  # Importing vLLM makes millions of objects that last, and scanning them takes seconds.
         try:
             if device == "gpu":
-                check_gpu(find_hardware(device))  # Before a download of gigabytes.
+                check_gpu(find_hardware(device))  # An unfit host fails before the weights are downloaded.
             self.phases.enter("fetch")
             with ThreadPoolExecutor(1) as background:
                 checkpoint = prepare(settings, device, while_downloading=lambda: background.submit(import_vllm, device))
@@ -126,7 +126,7 @@ class Startup:
         self._loop_clock = time.pthread_getcpuclockid(threading.get_ident())
         config = configure(arguments)
         if not self._settings.max_model_len and "max_model_len" not in self._settings.engine_args:
-            config.model_config.original_max_model_len = -1  # A length that we chose may shrink to fit the memory.
+            config.model_config.original_max_model_len = -1  # With -1, vLLM shortens the context to fit the KV cache.
         if config.parallel_config.enable_batch_sharded_sampling:
             raise SetupError("SPOUT_ENGINE_ARGS: enable_batch_sharded_sampling would part the two halves of a mix")
         if not spans_hosts(arguments):
@@ -179,7 +179,7 @@ class Startup:
         return launching.result()
 
     def _warm_up(self, backend: "VllmBackend", checkpoint: Prepared) -> None:
-        """A first request runs the sampler's kernels, and fails now if it would later."""
+        """Run one request, so that the sampler's kernels compile, or fail, before any caller's does."""
         try:
             self._supervise(backend.warm_up(list(checkpoint.adapters.values())))
         except BaseException:

@@ -9,16 +9,16 @@ class Family(NamedTuple):
     markers: tuple[str, ...] = ()
     """A call begins with one of these, anywhere in the answer."""
     openings: tuple[str, ...] = ()
-    """So does an answer that begins with one of these."""
+    """An answer that begins with one of these may be a call too."""
     closer: str = ""
-    """Each whole call has this. It is given where the parser would also accept a call that was cut short."""
+    """The text that ends a complete call. It is set only where vLLM's parser would also accept a truncated one."""
     token: str = ""
     """A token that only this family's vocabulary has. It is given where another family has the same syntax."""
 
 
 # The closer of a call that is JSON. Such a call is whole once its braces match.
 BRACE = "}"
-# Every answer is in channels or blocks, so the parser needs all of it, and its text is what the parser finds inside.
+# The opening of a family that wraps plain text in tags too, so that the parser must see every answer whole.
 WHOLE_ANSWER = ("",)
 
 _HERMES = Family(("<tool_call>",))
@@ -76,7 +76,7 @@ FAMILIES = {
     "inkling": Family(("<|content_invoke_tool_json|>",), WHOLE_ANSWER, BRACE, "<|content_invoke_tool_json|>"),
     "kimi_k3": Family(openings=WHOLE_ANSWER, token="<|open|>"),
     "muse_glimmer": _MUSE,
-    # These read the syntax of one above, so only the setting chooses them.
+    # These share the syntax of a parser above, so only SPOUT_TOOL_PARSER selects them.
     "cohere_command4": COHERE,
     "ernie45": _HERMES,
     "granite4": _HERMES,
@@ -103,10 +103,10 @@ PLACEHOLDERS = ("hf", "openai")
 
 
 def described_family(tokenizer: Any) -> Family:
-    """The description may mark a call with a pattern, which a stream can't be searched for."""
+    """A `response_template` may mark calls with a regex, which streaming can't match, so the whole answer is held."""
     calls = described_field(tokenizer, "tool_calls")
     closer = calls.get("close")
-    # Only JSON shows by itself that it was cut short.
+    # Truncated JSON fails to parse, but any other format needs its closing tag checked.
     needs_closer = isinstance(closer, str) and calls.get("content") != "json"
     return Family(openings=WHOLE_ANSWER, closer=str(closer) if needs_closer else "")
 

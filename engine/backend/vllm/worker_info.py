@@ -6,7 +6,6 @@ from ...request.types import Json
 
 
 def describe_worker(worker: Any) -> Json:
-    """Runs inside the worker."""
     from vllm.model_executor.layers.linear import LinearBase
 
     layers = list(worker.get_model().modules())

@@ -73,7 +73,7 @@ def make_request(name, prompts, count):
 
     init_none_hash(sha256)
     extra = {"spout": {"second_prompt": prompts[1]}} if prompts[1:] else {}
-    # Some want log-probabilities, and the others' outputs are held back from between theirs.
+    # Requests with log-probabilities are mixed with ones whose outputs `Delivery` holds, which shifts the indices.
     logprobs = None if count % 3 == 1 else 0
     params = SamplingParams(max_tokens=count, logprobs=logprobs, extra_args=extra | {INTERVAL_KEY: logprobs is None})
     return Request(name, prompts[0], params, None, block_hasher=get_request_block_hasher(BLOCK, sha256))

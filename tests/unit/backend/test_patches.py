@@ -109,7 +109,7 @@ def test_every_override_is_checked_and_every_check_fits(patches):
 
 
 def test_a_grammar_at_a_dead_end_fails_its_request(patches):
-    """There the matcher allows only the end token, which must not pass for a finished answer."""
+    """A failed matcher allows only the end token, which must not count as a finished answer."""
     import llguidance
     import llguidance.hf
     from vllm.v1.structured_output.backend_guidance import GuidanceGrammar
@@ -126,7 +126,7 @@ def test_a_grammar_at_a_dead_end_fails_its_request(patches):
 
 
 def test_the_client_compiles_no_grammar(patches):
-    """So it doesn't even notice a broken one, which `grammar.py` would have refused."""
+    """vLLM's client therefore accepts a broken grammar, which `grammar.py` would have refused earlier."""
     from vllm import SamplingParams
     from vllm.sampling_params import StructuredOutputsParams
 

@@ -127,7 +127,7 @@ def test_a_mix_is_blended_in_float32_and_keeps_a_grammars_mask(alpha):
     logits[4, :3] = -math.inf
     batch = BatchSampler(SIZE, CPU, top_k_only)
     batch.begin(StepPlan([Sample("a", 0, "b", SamplerOptions(alpha=alpha))]), ())
-    layout = Layout("bxa", CPU, torch.tensor([0, 0, 1, 2, 0]))  # x has two drafts.
+    layout = Layout("bxa", CPU, torch.tensor([0, 0, 1, 2, 0]))  # x has two draft tokens.
     mixed, rows = batch.mix(logits, layout), logits.double().log_softmax(-1)
     assert torch.allclose(mixed[4, 3:].double(), ((1 - alpha) * rows[4] + alpha * rows[0])[3:], atol=1e-4)
     assert mixed[4, :3].tolist() == [-math.inf] * 3 and mixed[:4].equal(logits[:4].float())

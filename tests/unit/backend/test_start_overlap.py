@@ -1,4 +1,4 @@
-"""What a start does beside vLLM's own work, and what it puts off."""
+"""The work that a start overlaps with vLLM's, and the import that it defers."""
 
 import os
 import subprocess

@@ -162,7 +162,7 @@ def test_a_live_download_keeps_its_partial_file(cache, tiny_hub):
 
 
 def test_a_download_outlives_the_loss_of_its_partial_file(cache, tiny_hub):
-    """That happens on a volume that ignores locks."""
+    """On a volume that ignores locks, another host can delete the partial file as a dead download."""
     tiny_hub.pause_above = LARGE
     with ThreadPoolExecutor(1) as thread:
         fetching = thread.submit(prepare, Settings(model="acme/model", cache_dir=cache))

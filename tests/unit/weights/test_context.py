@@ -96,7 +96,7 @@ def test_vllm_derives_the_context_that_we_state(vllms_length, config, arguments,
 
 @pytest.mark.parametrize(("config", "short"), [(phi("longrope"), 4096), (QWEN_YARN, 32768)])
 def test_vllm_alone_still_takes_the_short_context(vllms_length, config, short):
-    """Once it doesn't, `Context` needs no arguments for vLLM."""
+    """When this fails, `Context` no longer needs `max_model_len` and `hf_overrides`."""
     assert vllms_length(config, max_model_len=-1) == short
 
 

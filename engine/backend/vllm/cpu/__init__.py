@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 @cache
 def has_v1_runner() -> bool:
-    """It reads the disk, as importing vLLM takes seconds."""
+    """Whether the installed vLLM has the V1 CPU runner. It looks for the file, as importing vLLM takes seconds."""
     spec = find_spec("vllm")
     return bool(spec and spec.origin and (Path(spec.origin).parent / "v1/worker/cpu_model_runner.py").exists())
 
@@ -30,7 +30,7 @@ def start_import() -> None:
 
 
 def patches() -> "Patches | None":
-    """None where the GPU's fit."""
+    """The patches for the V1 runner's vLLM, or None if the default `Patches` fit the installed one."""
     if not has_v1_runner():
         return None
     from .v1.patches import PATCHES
@@ -44,7 +44,7 @@ def known_arguments(arguments: Json) -> Json:
 
 
 def ngram_config() -> Json | None:
-    """None where the GPU's fits."""
+    """The `speculative_config` for Spout's n-gram proposer, or None if the installed vLLM can use `ngram_gpu`."""
     config = {"method": "custom_class", "model": f"{__name__}.v1.ngram.NgramProposer", "num_speculative_tokens": 7}
     return config if has_v1_runner() else None
 

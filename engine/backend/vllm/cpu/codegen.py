@@ -14,10 +14,10 @@ from typing import Any, NamedTuple
 from llvmlite import binding, ir
 
 LANES = 16
-STEP = 8  # Inputs for each turn of the inner loop. Widths and groups are multiples of it.
+STEP = 8  # Inputs per iteration of the inner loop. Layer widths and group sizes must be multiples of it.
 _TILE = 6  # Rows at a time: their sums and one input's weights fill AVX2's registers.
 _BLOCK = 32 * _TILE  # Rows that go through all panels together, so that they stay in the cache.
-_ABREAST = 2  # Panels at a time for a lone row.
+_ABREAST = 2  # Panels that are multiplied together when `x` has one row.
 _LINE_BYTES = 64
 _READ_DATA_SOON = (0, 3, 1)  # llvm.prefetch's arguments.
 _ADDRESSES = ("x", "y", "values", "scales", "zeros")
@@ -38,8 +38,8 @@ class KernelArguments(ctypes.Structure):
 
 
 class Kernel(NamedTuple):
-    address: int  # Of a function that every OpenMP thread calls with the same `KernelArguments`.
-    owner: object  # Keeps the code in memory.
+    address: int  # Every OpenMP thread calls the function here with the same `KernelArguments`.
+    owner: object  # The JIT compiler, which frees the machine code when it is collected.
 
 
 @cache
@@ -58,7 +58,7 @@ def kernel(bits: int) -> Kernel:
 
 
 class _Writer(ir.IRBuilder):
-    """Python's loops here are unrolled; those made with `loop` run in the kernel."""
+    """Emits the kernel's IR. A Python loop here is unrolled; one made with `loop` runs in the kernel."""
 
     def __init__(self, bits: int) -> None:
         function = ir.Function(ir.Module(), ir.FunctionType(ir.VoidType(), [_POINTER]), "multiply")
@@ -84,7 +84,7 @@ class _Writer(ir.IRBuilder):
         self.ret_void()
 
     def lone_row(self, panels: list[Value]) -> None:
-        """In one panel, each addition would wait for the last. The sums are those of `tile`, to the last bit."""
+        """Interleave panels, as within one each addition waits for the last. The sums equal `tile`'s bit for bit."""
         group, sums = self.arguments["group"], [self.variable(_FLOATS(None)) for _ in panels]
         with self.loop(_INT(0), self.arguments["inputs"], group) as start:
             decoders = [self.decoder(panel, start) for panel in panels]
@@ -113,7 +113,7 @@ class _Writer(ir.IRBuilder):
                 self.tiles(panel, start, end, self.buffered)
 
     def tiles(self, panel: Value, start: Value, end: Value, source: Callable[[Value], Weights]) -> None:
-        """Tiles of even size, as one of few rows would leave the multipliers idle."""
+        """Split the rows into tiles of near-equal size, as a small last tile would leave the multipliers idle."""
         rows = self.sub(end, start)
         count = self.udiv(self.add(rows, _INT(_TILE - 1)), _INT(_TILE))
         with self.loop(_INT(0), count) as number:
@@ -138,7 +138,7 @@ class _Writer(ir.IRBuilder):
             self.store(self.load(total), self.at(self.arguments["y"], ir.FloatType(), cell), align=4)
 
     def decoded(self, panel: Value) -> Weights:
-        """Yields once, inside a loop over the inputs: the position, and a maker of each of the next `STEP` weights."""
+        """Yields once, inside the emitted loop: the position, and functions that emit the next `STEP` weights."""
         inputs, group = self.arguments["inputs"], self.arguments["group"]
         with self.loop(_INT(0), inputs, group) as start:
             decode = self.decoder(panel, start)
@@ -147,13 +147,13 @@ class _Writer(ir.IRBuilder):
                 yield position, [partial(decode, values, index) for index in range(STEP)]
 
     def decoder(self, panel: Value, start: Value) -> Callable[[Value, int], Value]:
-        """For the group that begins at `start`: from an address among its values and an index, to a weight."""
+        """A function that emits one weight of the group at `start`, given the address of its values and an index."""
         if self.bits == 16:
             return lambda values, index: self.fpext(self.read(values, _HALVES, _INT(index)), _FLOATS)
         group = self.udiv(self.add(self.mul(panel, self.arguments["inputs"]), start), self.arguments["group"])
         scale = self.read(self.arguments["scales"], _FLOATS, group)
         offset = self.fneg(self.fmul(scale, self.uitofp(self.read(self.arguments["zeros"], _OCTETS, group), _FLOATS)))
-        # A number stays where it lies in its half of the word. A smaller scale makes up for that, and saves a shift.
+        # A value is masked but not shifted within its 16 bits. Dividing the scale instead saves an instruction.
         scales = {shift: self.fmul(scale, _FLOATS(2.0**-shift)) for shift in range(0, 16, self.bits)}
 
         def decode(values: Value, index: int) -> Value:
@@ -177,7 +177,7 @@ class _Writer(ir.IRBuilder):
         )
 
     def prefetching(self, source: Weights, panel: Value, tile: Value, tiles: Value) -> Weights:
-        """Have each tile fetch its share of the next panel, so that memory works for as long as the multipliers do."""
+        """Have each tile prefetch its share of the next panel, so that loading overlaps all of the arithmetic."""
         pace = self.udiv(self.add(_INT(LANES * self.bits // 8 - 1), tiles), tiles)  # Bytes for each input.
         first, _ = self.share(self.arguments["inputs"], tile, tiles)
         start = self.values(self.add(panel, _INT(1)), first)

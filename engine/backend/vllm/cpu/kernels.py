@@ -19,7 +19,7 @@ _TRACED: list[PackedMatrix] = []
 
 @torch.library.custom_op("spout::multiply", mutates_args=())
 def _traced_multiply(x: torch.Tensor, bias: torch.Tensor | None, matrix: int, outputs: int) -> torch.Tensor:
-    """The form of a product that torch.compile can trace."""
+    """Wraps `PackedMatrix.multiply` in a custom op, because torch.compile can't trace its ctypes call."""
     return _TRACED[matrix].multiply(x, bias)
 
 
@@ -92,7 +92,7 @@ class Int8Method(OnlineLinearBase):
 
 
 class Int8Config(QuantizationConfig):
-    """Gives vLLM `Int8Method` under a name."""
+    """Registers `Int8Method` as a quantisation method that the engine arguments can name."""
 
     @classmethod
     def get_name(cls) -> str:

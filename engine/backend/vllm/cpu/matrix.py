@@ -26,7 +26,7 @@ def unsupported_shape(outputs: int, inputs: int, group: int = -1) -> str | None:
 
 
 class PackedMatrix:
-    """Multiplies in float32, for one thread at a time. Every tensor that it is given has a row for each output.
+    """Multiplies in float32, and is not thread-safe. Each tensor given to the constructor has a row for each output.
 
     With 16 bits, `values` are float16. With 4 or 8 they are int32 words of unsigned numbers, lowest first, and a
     weight is `(number - zero) * scale`, with a column of `scales` and `zeros` for each group of inputs.
@@ -46,7 +46,7 @@ class PackedMatrix:
         self._call = (kernel(bits).address, ctypes.addressof(self._arguments), 0, 0)
 
     def multiply(self, x: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
-        """As torch's `linear`."""
+        """`x @ weights.T + bias`, like `torch.nn.functional.linear`."""
         shape = x.shape
         if shape[-1] != self._inputs:
             raise ValueError(f"rows of {shape[-1]} can't enter a layer of {self._inputs} inputs")

@@ -32,11 +32,11 @@ def _only_where_faster(config: Any) -> Any:
     return False, "it needs AMX and bfloat16 to be fast, and has no float32 version"
 
 
-# vLLM calls `vars` on every global of every module, and llvmlite answers that with a function, which ends the start.
-# This can go once either is more careful.
+# vLLM calls `vars` on every module's globals. On llvmlite's `ffi.lib` that gives no dict, and the start crashes.
+# This can go once vLLM checks the result, or llvmlite returns a dict.
 ffi.lib._fntab["__dict__"] = {}
 
-# vLLM's own 4-bit kernel needs AVX-512 and 16-bit inputs, yet accepts the work without and crashes at the first token.
+# vLLM's 4-bit kernel needs AVX-512 and 16-bit inputs, but is chosen without them and crashes at the first token.
 # This can go once it declines, or has a build for AVX2 and float32.
 if not torch.cpu._is_avx512_bf16_supported():
     linear._POSSIBLE_KERNELS[PlatformEnum.CPU].clear()

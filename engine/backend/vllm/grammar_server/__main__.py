@@ -33,7 +33,7 @@ def serve(jobs: socket.socket, setup: dict[str, Any]) -> None:
 
 
 def answer(caller: socket.socket, tokenizer: LLTokenizer, added: dict[str, int], seconds: float, memory: int) -> None:
-    """Each limit is a signal or a failed allocation that ends this process, so it holds inside Rust code too."""
+    """Compile one grammar. The kernel enforces the limits by ending this process, so they hold inside Rust code too."""
     kind, value, prefix = json.loads(caller.makefile("rb").readline())
     fcntl.fcntl(caller, fcntl.F_SETOWN, os.getpid())
     fcntl.fcntl(caller, fcntl.F_SETFL, os.O_ASYNC)  # SIGIO comes when the caller closes its end.
@@ -63,7 +63,7 @@ def compile_branches(branches: list[dict[str, Any]], added: dict[str, int], toke
 
 
 def compile_grammar(kind: str, value: Any, prefix: str, tokenizer: LLTokenizer) -> dict[str, Any]:
-    """The value as vLLM is to get it, and the prefix's tokens if a match can begin with it."""
+    """Returns an error, or the value to give vLLM and the prefix's tokens if a match can begin with the prefix."""
     text = value if kind in ("regex", "grammar") else json.dumps(value)
     try:
         if kind == "json":

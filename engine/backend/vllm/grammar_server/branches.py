@@ -16,7 +16,7 @@ def as_lark(branches: list[tuple[list[str], str]], added_tokens: dict[str, int])
 
 
 def _literal(text: str, added_tokens: dict[str, int]) -> str:
-    """To llguidance an added token is not its text, so it is named by its id."""
+    """llguidance doesn't match an added token by its text, so the grammar refers to it by id."""
     inside = sorted((token for token in added_tokens if token in text), key=len, reverse=True)
     pieces = re.split(f"({'|'.join(map(re.escape, inside))})", text) if inside else [text]
     return " ".join(

@@ -7,7 +7,7 @@ from typing import Any
 
 Schema = dict[str, Any]
 
-# A grammar can't hold an answer to these, so they are left out.
+# llguidance can't enforce these keywords, so they are removed from the schema.
 NOT_ENFORCED = (
     *("not", "if", "then", "else", "dependencies", "dependentRequired", "dependentSchemas", "uniqueItems"),
     *("contains", "minContains", "maxContains", "unevaluatedItems", "unevaluatedProperties"),
@@ -17,14 +17,14 @@ _MAPS = ("properties", "patternProperties", "$defs", "definitions")
 _COMBINATIONS = ("allOf", "anyOf", "oneOf")
 _CHILDREN = (*_COMBINATIONS, "items", "prefixItems", "additionalItems", "additionalProperties")
 _MOST_SUBSETS = 256
-# One line, with the spaces that models are used to. The alternatives of oneOf may overlap, as those of anyOf do.
+# JSON on one line, spaced as models usually write it. oneOf is treated as anyOf, so its options may overlap.
 _OPTIONS = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": ", "coerce_one_of": True}
 
 
 def for_llguidance(root: Schema) -> Schema:
     """Changes `root` in place."""
     schemas = list(_subschemas(root))
-    # An object that is put together from several schemas needs each of them to allow the others' keys.
+    # The parts of a composed object must not get `additionalProperties: false`, or each would forbid the others' keys.
     parts = {id(part) for schema in schemas if _is_composed(schema) for part in _parts(schema, root, set())}
     for schema in schemas:
         for keyword in NOT_ENFORCED:
@@ -83,7 +83,7 @@ def _rewrite_format(schema: Schema) -> None:
 
 
 def _rewrite_property_names(schema: Schema, root: Schema) -> None:
-    """A mapping whose keys come from a list or match a pattern. Other rules on its keys are not enforced."""
+    """Turn a `propertyNames` enum or pattern into keywords that llguidance has. Other rules on keys are dropped."""
     names = schema.pop("propertyNames", None)
     if not isinstance(names, dict) or schema.keys() & {"properties", "patternProperties"}:
         return

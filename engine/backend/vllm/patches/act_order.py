@@ -56,7 +56,7 @@ class ActOrderLinearMethod(LinearMethodBase):
         layer.register_parameter(self._g_idx_name, g_idx)
 
     def _load_g_idx(self, g_idx: torch.Tensor, loaded: torch.Tensor, *_shard: Any, **_options: Any) -> None:
-        """A fused layer gets one from each of its matrices. They have the same input, so GPTQ orders them alike."""
+        """A fused layer loads a `g_idx` from each of its matrices. They share an input, so GPTQ orders them alike."""
         if loaded.shape != g_idx.shape:
             raise self._refusal(f"has the shape {list(loaded.shape)}, and the layer has {len(g_idx)} inputs")
         if self._loaded and not torch.equal(g_idx.data, loaded.to(g_idx)):
@@ -72,8 +72,8 @@ class ActOrderLinearMethod(LinearMethodBase):
             own = weights.data.movedim(weights.input_dim, 0)
             words = own.contiguous()
             if self._split:
-                # A rank's scales are those of its share of the sorted inputs, which can have loaded on any rank.
-                # A CPU gathers only floats.
+                # After sorting, this rank's rows may have been loaded on any rank, so gather them all.
+                # The words are viewed as floats, because the CPU's all-gather takes no integers.
                 words = tensor_model_parallel_all_gather(words.view(torch.float32), 0).view(torch.int32)
                 order = order.chunk(layer.tp_size)[layer.tp_rank].clone()
             own.copy_(reorder_rows(words, order, self.kernel.config.weight_type.size_bits))
@@ -118,7 +118,7 @@ class ActOrderGPTQConfig(AutoGPTQConfig):
 
     @staticmethod
     def get_checkpoint_weight_mapper() -> Any:
-        return WeightsMapper()  # vLLM's drops each g_idx.
+        return WeightsMapper()  # vLLM's own mapper would drop each g_idx.
 
     def get_quant_method(self, layer: Any, prefix: str) -> Any:
         _refuse_experts(layer, prefix)

@@ -29,7 +29,7 @@ _USERS_START_METHOD = os.environ.get(_START_METHOD)  # Read now, as configuring 
 _run_core = targets.RUN_CORE.get()
 _run_coordinator = targets.RUN_COORDINATOR.get()
 scheduler_class: type
-"""Made in the core. vLLM is given its name, since the config is pickled for the workers."""
+"""Created in the core. The config holds its name, because the class itself could not be pickled for the workers."""
 
 
 @dataclass(frozen=True)
@@ -64,13 +64,13 @@ def _core_main(
 ) -> None:
     global scheduler_class
     _adopt(parent, log_path)
-    os.environ[_START_METHOD] = for_workers  # How the core starts its own workers is vLLM's business.
-    patches.apply()  # A core that is spawned has inherited none of them.
+    os.environ[_START_METHOD] = for_workers  # The core starts its workers with the method that vLLM chose.
+    patches.apply()  # A spawned core has not inherited the patches.
     scheduling = arguments["vllm_config"].scheduler_config
     scheduler_class = extend(scheduling.get_scheduler_cls(), patches.scheduler)
     scheduling.scheduler_cls = f"{__name__}.scheduler_class"
     executor_class = extend(executor_class, SpoutExecutor, hook_runner=staticmethod(patches.hook_runner))
-    # The workers meet through a file that vLLM leaves in TMPDIR. This one has no name. It can go once vLLM cleans up.
+    # vLLM leaves the workers' FileStore behind in TMPDIR, so use an unlinked file. Remove once vLLM cleans up.
     with tempfile.TemporaryFile() as store:
         for target in targets.FILE_STORES:
             target.set(lambda: f"file:///proc/{os.getpid()}/fd/{store.fileno()}")
@@ -88,8 +88,8 @@ def _coordinator_main(parent: int, log_path: str, **arguments: Any) -> None:
 
 
 def _adopt(parent: int, log_path: str) -> None:
-    """Set up one of vLLM's processes from inside. The wrappers above can go once vLLM has a hook there."""
-    # Its own session keeps Ctrl-C and a group's SIGTERM from it: we decide when it ends.
+    """Run first in each of vLLM's processes. The wrappers above can go once vLLM has a hook for this."""
+    # In its own session, the process gets no Ctrl-C or group SIGTERM, so it runs until Spout has shut down.
     os.setsid()
     signal.set_wakeup_fd(-1)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
@@ -99,7 +99,7 @@ def _adopt(parent: int, log_path: str) -> None:
     os.dup2(output, 1)
     os.dup2(output, 2)
     os.close(output)
-    # A fork inherits its parent's streams, and Cog's lead nowhere from here.
+    # A fork inherits Cog's replacements for stdout and stderr, and what it wrote to them would be lost.
     stream = open(2, "w", buffering=1, errors="replace", closefd=False)  # noqa: SIM115
     vars(sys).update(stdout=stream, stderr=stream)
     route_logs(logging.StreamHandler(stream))

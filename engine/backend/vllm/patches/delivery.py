@@ -1,6 +1,6 @@
 """Sends a request's tokens out of vLLM's core no more often than its reader takes them.
 
-The front process pays for each output and hardly for its length, so on a fast engine this spares it most of its work.
+The front process's cost is per output, not per token, so merging outputs saves most of its work on a fast engine.
 It can go once vLLM's `stream_interval` is a time, and is applied in the core.
 """
 
@@ -9,7 +9,7 @@ from typing import Any
 
 from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs
 
-# The first tokens may add up to no text: a tag, or a part of a character.
+# The first outputs are never held, as they may decode to no text (a tag, a partial character) and delay the first.
 _SENT_AT_ONCE = 4
 
 
@@ -31,12 +31,12 @@ class Delivery:
         self._outboxes[request_id] = _Outbox(client, interval)
 
     def close(self, request_id: str) -> None:
-        """Its last output, if it gets one, is still to come through `hold`."""
+        """Mark a request as finished. Its outbox stays until the next `hold`, which may carry its last output."""
         if request_id in self._outboxes:
             self._ended.append(request_id)
 
     def hold(self, results: dict[int, Any], now: float) -> dict[int, Any]:
-        """A step's outputs for each client, without the tokens that can wait, and with those that have waited."""
+        """Return a step's outputs by client, holding back tokens that aren't due and adding held ones that are."""
         if not self._outboxes:
             return results
         for result in results.values():

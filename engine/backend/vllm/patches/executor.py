@@ -10,12 +10,12 @@ from vllm.v1.executor import Executor
 from ..phases import announce
 from ..worker_info import describe_worker
 
-# The front process asks for these as it would for a worker's method.
+# The front process passes these names to `collective_rpc`, and the executor answers them itself.
 PROGRESS, DESCRIPTION = "spout_progress", "spout_description"
 
 
 class SpoutExecutor(Executor):
-    """It can go once vLLM reports a start's phases, notices a stall, and has hooks around its sampler."""
+    """Reports start-up phases and progress, and hooks the sampler. It can go once vLLM offers all three."""
 
     hook_runner: Callable[[Any], None]
     _computed_tokens = 0
@@ -43,7 +43,7 @@ class SpoutExecutor(Executor):
 
 
 def call_in_workers(executor: Any, function: Callable[[Any], Any]) -> Any:
-    """Workers on other nodes may have only vLLM, so they are sent the code."""
+    """Workers on other nodes may not have Spout installed, so `function` is pickled by value."""
     package = sys.modules[str(__package__).rpartition(".")[0]]
     cloudpickle.register_pickle_by_value(package)
     try:

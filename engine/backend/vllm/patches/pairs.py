@@ -1,8 +1,8 @@
 """Keeps the two halves of a mix in step, and tells the worker which of Spout's requests sample in each step.
 
-Both halves must compute their last token in the same step, as that is where their logits meet. Three rules see to it:
+A mix is two vLLM requests, its halves. They must sample in the same step for their logits to be blended, so:
 
-1. The halves queue and run next to each other, and a half's last token waits until the other has only its own left.
+1. The halves are queued together, and neither computes its last token until the other has only one left too.
 2. If vLLM preempts one half, or schedules only one to its end, both are preempted and their pending tokens dropped.
 3. A pair that can't go on although it has the whole KV cache to itself ends with `length`.
 
@@ -31,10 +31,10 @@ class Pair:
 
     def __init__(self, leader: Any, follower: Any) -> None:
         self.leader, self.follower = leader, follower
-        # The longer goes first, because a prompt of one token can only be admitted in the step that samples.
+        # The longer half is admitted first, because a one-token prompt can only be admitted in the step that samples.
         self.first, self.second = sorted((leader, follower), key=lambda half: -half.num_tokens)
         self.sampling_step = -1
-        self.failed_at = -1  # The answer's length when the pair last broke up with nothing else running.
+        self.failed_at = -1  # The answer's length when the pair was last restarted with nothing else running.
 
     @property
     def half_admitted(self) -> bool:
@@ -46,11 +46,11 @@ class Tracked:
     request: Any
     options: SamplerOptions
     pair: Pair | None
-    announced: int = -1  # How often it had been preempted when the worker was last sent its options.
+    announced: int = -1  # Its `num_preemptions` when the worker was last sent its options.
 
 
 class PairScheduler(Scheduler):
-    """A subclass for each version of vLLM calls `hold_last_token` and `needs_two_tokens` where that version decides."""
+    """Each vLLM version has a subclass that calls `hold_last_token` and `needs_two_tokens` from its own hooks."""
 
     def __init__(self, *arguments: Any, **keywords: Any) -> None:
         super().__init__(*arguments, **keywords)
@@ -62,9 +62,9 @@ class PairScheduler(Scheduler):
         self._closed_step = -1  # The step in which no more requests are admitted.
         self.dynamic_sd_lookup: list[int] | None
         if self.num_spec_tokens and self.dynamic_sd_lookup is None:
-            # The same number of drafts, but vLLM then doesn't pad a new request's last token with empty ones.
+            # A constant lookup keeps vLLM from padding a new request's last token with placeholder draft tokens.
             self.dynamic_sd_lookup = [self.num_spec_tokens] * (self.max_num_running_reqs + 1)
-        # vLLM has one thread for grammars to every two cores, so on a small host one schema would wait for another's.
+        # vLLM compiles grammars on one thread per two cores, so on a small host one schema would wait for another.
         self.structured_output_manager.executor = ThreadPoolExecutor(self.max_num_running_reqs)
 
     def add_request(self, request: Any) -> None:
@@ -75,7 +75,7 @@ class PairScheduler(Scheduler):
             return
         if options.written:
             request.append_output_token_ids(list(options.written))
-            request.prefill_stats = None  # Its prompt has been counted.
+            request.prefill_stats = None  # The request that it continues has already counted the prompt.
         pair = Pair(request, _follower(request, options)) if options.second_prompt else None
         self._tracked[request.request_id] = Tracked(request, options, pair)
         if pair:
@@ -89,7 +89,7 @@ class PairScheduler(Scheduler):
                 tracked.request.spec_token_ids = []
             if pair := tracked.pair:
                 pair.follower.spec_token_ids = []
-                if pair.half_admitted:  # Whatever came between the halves could wait for the first one's blocks.
+                if pair.half_admitted:  # A request queued between the halves could deadlock on the first's blocks.
                     self._move_to_front(pair.second)
         output = super().schedule(*arguments, **keywords)
         if self._tracked:
@@ -97,7 +97,7 @@ class PairScheduler(Scheduler):
         return output
 
     def update_from_output(self, scheduler_output: Any, model_runner_output: Any) -> Any:
-        """The followers' outputs stay in. vLLM's client ignores those of a request that it doesn't know."""
+        """The followers' outputs are not filtered out, as vLLM's client ignores request ids that it doesn't know."""
         results = super().update_from_output(scheduler_output, model_runner_output)
         self._forget_finished()
         return self.edit_outputs(results)
@@ -129,7 +129,7 @@ class PairScheduler(Scheduler):
         return pair.half_admitted
 
     def _grammar_is_ready(self, request: Any) -> bool:
-        """A grammar that has just been compiled is first taken through what the answer already has."""
+        """Once the grammar has compiled, advance it past the answer's prefix and the tokens already written."""
         if self._endings.get(request.request_id) == RequestStatus.FINISHED_ERROR:
             return False
         compiling = request.status == RequestStatus.WAITING_FOR_STRUCTURED_OUTPUT_GRAMMAR
@@ -143,7 +143,7 @@ class PairScheduler(Scheduler):
         return True
 
     def needs_two_tokens(self, request: Any) -> bool:
-        """Whether a cache hit must leave it two to compute, as vLLM can't admit it with none while its last waits."""
+        """Whether a prefix cache hit must leave two tokens: vLLM can't admit a half whose only token is held back."""
         return request.request_id in self._pairs and bool(request.num_tokens > 1)
 
     def hold_last_token(self, request: Any, computed: int, count: int) -> int:
@@ -189,7 +189,7 @@ class PairScheduler(Scheduler):
                     sample = sample._replace(options=tracked.options, history=history)
                 if tracked.options.on_every_token or position == len(tracked.options.written):
                     sampling.append(sample)
-        for pair in list(self._broken):  # vLLM preempts the youngest first, so the oldest ends up at the front.
+        for pair in list(self._broken):  # vLLM preempts the newest first, so the oldest ends up queued first.
             self.restart(pair)
         self._broken.clear()
         self._end_if_stuck(output)
@@ -201,13 +201,13 @@ class PairScheduler(Scheduler):
                 self.running.remove(half)
                 self._preempt_request(half, monotonic())
             self._move_to_front(half)
-        if not self.running and pair is next(reversed(self._broken)):  # All others had already made way for it.
+        if not self.running and pair is next(reversed(self._broken)):  # The pair had the whole KV cache to itself.
             if pair.failed_at == pair.leader.num_output_tokens:
                 self._endings[pair.leader.request_id] = RequestStatus.FINISHED_LENGTH_CAPPED
             pair.failed_at = pair.leader.num_output_tokens
 
     def _end_if_stuck(self, output: Any) -> None:
-        """One half has nothing left to do, and the other can't be admitted beside it."""
+        """End a pair whose first half waits for a second half that the KV cache has no room for."""
         if len(self.running) == 1 and not output.num_scheduled_tokens and self.pause_state == PauseState.UNPAUSED:
             (half,) = self.running
             if (pair := self._pairs.get(half.request_id)) and pair.half_admitted and not half.num_in_flight_tokens:

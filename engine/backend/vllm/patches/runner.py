@@ -46,7 +46,7 @@ def follow_plans(worker: Any) -> BatchSampler:
 
 
 class _Sampler:
-    """Stands in for vLLM's sampler, or for the one that it uses with speculation."""
+    """Wraps vLLM's sampler or rejection sampler, to blend a mix's logits before it and copy the token after it."""
 
     def __init__(self, sampler: Any, batch: BatchSampler) -> None:
         self._sampler = sampler
@@ -76,7 +76,7 @@ class _Processor:
         return bool(options and options.changes_logits)
 
     def apply_staged_writes(self) -> None:
-        """`BatchSampler.begin` has made them."""
+        """There is nothing to do, as `BatchSampler.begin` has already copied the state to the device."""
 
     def apply(self, logits: Tensor, context: Any) -> Tensor:
         if not self._batch.samples:
@@ -92,8 +92,8 @@ def _layout(request_ids: list[str], logits: Tensor, offsets: Tensor) -> Layout:
 def _verify_drafts_by_sampling() -> None:
     """Accept a draft token only if it is the one that the seed gives at its position.
 
-    For a draft without probabilities of its own, that accepts as often as vLLM's rejection sampling, whose other random
-    numbers would change a seeded answer. This can go once vLLM verifies that way.
+    Without draft probabilities, this accepts as often as vLLM's rejection sampling, whose extra random
+    numbers would change a seeded answer. This can go once vLLM verifies draft tokens this way.
     """
     from vllm.v1.worker.gpu.sample.gumbel import gumbel_sample
 

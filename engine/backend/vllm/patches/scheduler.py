@@ -1,4 +1,4 @@
-"""Connects `PairScheduler` to the parts of the GPU's vLLM that the CPU's has in another form."""
+"""`PairScheduler`'s hooks for the GPU's vLLM. `cpu/v1/patches.py` has those for the older one."""
 
 from typing import Any
 
@@ -7,7 +7,7 @@ from .pairs import PairScheduler
 
 class SpoutScheduler(PairScheduler):
     def _clip_prefill_chunk_end(self, request: Any, num_computed_tokens: int, num_new_tokens: int) -> int:
-        """vLLM's last word on how many tokens a request computes in this step."""
+        """vLLM calls this to limit how many tokens a request computes in this step."""
         count = super()._clip_prefill_chunk_end(request, num_computed_tokens, num_new_tokens)
         return self.hold_last_token(request, num_computed_tokens, count)
 
@@ -17,7 +17,7 @@ class SpoutScheduler(PairScheduler):
         return super()._get_local_prefix_cache_hit(request, max_cache_hit_length)
 
     def edit_outputs(self, results: dict[int, Any]) -> dict[int, Any]:
-        """vLLM finds an output's log-probabilities by its index, which changes as others are taken out or added."""
+        """Reindex `packed_logprobs`: vLLM reads it by output index, which shifts when outputs are held or added."""
         starts = {
             output.request_id: start
             for result in results.values()

@@ -1,4 +1,4 @@
-"""A name inside vLLM that a patch leans on, and the check that it is still what the patch expects."""
+"""A name inside vLLM that a patch depends on, and the check that it is still what the patch expects."""
 
 import dis
 import inspect
@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pkgutil import resolve_name
 from typing import Any
 
-_verified: set["Target"] = set()  # A target that has been replaced no longer shows vLLM's signature.
+_verified: set["Target"] = set()  # Each is checked once, as a patched target no longer has vLLM's signature.
 
 
 class PatchError(RuntimeError):
@@ -54,7 +54,7 @@ class Target:
 
 
 def check(targets: Iterable[Target]) -> None:
-    """Without this, a patch of a name that vLLM no longer uses would do nothing, and say nothing."""
+    """Raise `PatchError` if a target has changed, since patching a name that vLLM dropped would fail silently."""
     from vllm import __version__
 
     unverified = [target for target in targets if target not in _verified]

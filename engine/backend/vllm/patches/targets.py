@@ -42,7 +42,7 @@ COMMON = (
     Target(f"{_REQUEST}.prefill_stats"),
     Target(f"{_REQUEST}.spec_token_ids"),
     Target(f"{_COMPRESSED}.target_scheme_map"),
-    # The rest are public methods of classes that vLLM lets a program bring: a scheduler, an executor, a quantisation.
+    # The rest are public methods of vLLM's pluggable classes: the scheduler, the executor and quantisation.
     Target(f"{_SCHEDULER}.add_request", "self, request"),
     Target(f"{_SCHEDULER}.schedule", "self, ..."),
     Target(f"{_SCHEDULER}.update_from_output", "self, scheduler_output, model_runner_output"),
@@ -72,7 +72,7 @@ IN_WORKER = (
     Target(f"{_RUNNER}.sampler"),
     Target(f"{_RUNNER}.rejection_sampler"),
     Target(f"{_SAMPLER}.logits_processors"),
-    # The rest are the interfaces that the stand-ins for those three keep to.
+    # The rest are the interfaces that `_Sampler` and `_Processor` in runner.py implement.
     Target(f"{_SAMPLER}.__call__", "self, logits, input_batch"),
     Target(f"{_REJECTION}:RejectionSampler.__call__", "self, logits, input_batch, ..."),
     Target(f"{_PROCESSOR}.add_request", "self, req_idx, sampling_params"),

@@ -1,4 +1,4 @@
-"""Applies Spout's options to one step's batch. It knows neither model runner, and reads nothing from the device."""
+"""Applies Spout's options to one step's batch. It works with either model runner, and never syncs with the device."""
 
 from collections.abc import Callable, Iterable, Sequence
 from random import Random
@@ -58,7 +58,7 @@ class BatchSampler:
                     self._repeats.start(request_id, history, unpack(options.dry_breakers, self._size))
 
     def mix(self, logits: Tensor, layout: Layout) -> Tensor:
-        """Before all else, so that penalties and log-probabilities are those of the blend."""
+        """Blend each mix's logits. This runs first, so that penalties and log-probabilities see the blend."""
         if not (mixes := [sample for sample in self.samples if sample.partner_id]):
             return logits
         rows = layout.rows(sample.request_id for sample in mixes)
@@ -121,7 +121,7 @@ class BatchSampler:
         for sample in samples:
             options = self._options[sample.request_id]
             probability, threshold = options.xtc or (0, 0)
-            # One draw for each seed and position, so that neither the batch nor a preemption changes it.
+            # The draw depends only on seed and position, so batching and preemption can't change the answer.
             acts = Random(options.seed << 32 | sample.position).random() < probability
             values.append([*options.truncation, threshold if acts else _NEVER])
         temperature, top_k, top_p, min_p, threshold = self._columns(values)
@@ -134,5 +134,5 @@ class BatchSampler:
         return to_device(unpack(bits, self._size), self._device)
 
     def _columns(self, rows: Sequence[Sequence[float]]) -> Tensor:
-        """Each request's numbers, as one column tensor for each kind of number, in a single copy."""
+        """Transpose per-request settings into one column tensor per setting, with a single copy to the device."""
         return to_device(list(zip(*rows, strict=True)), self._device, torch.float32).unsqueeze(-1)

@@ -14,7 +14,7 @@ from torch.nn.functional import pad
 from ...protocol import TokenMask
 from .ops import to_device
 
-# Far past where a token stops being chosen, and finite, so that a token remains where all are penalised.
+# The cap is high enough to rule a token out, but finite, so that one can be sampled even if all are penalised.
 MOST_PENALTY = 1e4
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 
 def to_device(values: Any, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
-    """A copy from pinned memory joins the GPU's queue, where any other would wait for the model's forward pass."""
+    """Copy through pinned memory, as a copy from pageable memory would block until the forward pass ends."""
     tensor = torch.as_tensor(values, dtype=dtype)
     return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
 

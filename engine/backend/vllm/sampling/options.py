@@ -10,12 +10,12 @@ from ....request.types import Json
 from ...protocol import DecodeParams, TokenMask
 
 KEY, INTERVAL_KEY = "spout", "spout_interval"
-_LONGEST_INTERVAL = 0.1  # The engine writes on for this long after a stop string.
+_LONGEST_INTERVAL = 0.1  # A longer one would let the engine decode too far past a stop string.
 
 
 @dataclass(frozen=True)
 class SamplerOptions:
-    """A mask has one bit for each token of the vocabulary."""
+    """What a request needs from Spout's scheduler and sampler. A mask has one bit for each token of the vocabulary."""
 
     seed: int = 0
     second_prompt: list[int] | None = None
@@ -50,7 +50,7 @@ class Sample(NamedTuple):
     request_id: str
     position: int
     partner_id: str | None = None
-    # These two come with its first sample after it was admitted or resumed.
+    # These two are sent only with the request's first sample after it is admitted or resumed.
     options: SamplerOptions | None = None
     history: Sequence[int] = ()
 
@@ -76,7 +76,7 @@ class StepPlan(NamedTuple):
 
 
 def extra_args(params: DecodeParams, top_k: int) -> Json | None:
-    """For `SamplingParams`. A request that needs none of this has none, and costs the engine nothing."""
+    """`SamplingParams.extra_args`. It is None for a request that uses none of this, which then costs nothing extra."""
     sampling = params.sampling
     values: Json = {
         "written": list(params.written),
@@ -91,7 +91,7 @@ def extra_args(params: DecodeParams, top_k: int) -> Json | None:
         values["dry"] = sampling.dry_multiplier, sampling.dry_base, sampling.dry_allowed_length
         values["dry_breakers"] = _pack(params.dry_breakers)
     if sampling.xtc_probability:
-        # Greedy decoding has no probabilities, so XTC takes the model's own. vLLM's least temperature is 0.01.
+        # XTC needs probabilities, so greedy requests use temperature 1. vLLM raises any other to at least 0.01.
         temperature = max(sampling.temperature, 0.01) if sampling.temperature else 1
         values["xtc"] = sampling.xtc_probability, sampling.xtc_threshold
         values |= {"seed": params.seed, "truncation": (temperature, top_k, sampling.top_p, sampling.min_p)}

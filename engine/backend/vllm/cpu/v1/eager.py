@@ -1,7 +1,7 @@
 """Fast paths through vLLM's layers, for a CPU in eager mode, where Python takes half of a small step.
 
-Each gives what the layer's own `forward` does, with the choices that never change made once. A layer that is
-unusual in any way keeps its own. They can go once vLLM compiles a model for a CPU in seconds, not minutes.
+Each returns what the layer's `forward` would, but evaluates its fixed branches only once. A layer with any
+unusual option keeps its `forward`. They can go once vLLM compiles a model for a CPU in seconds, not minutes.
 """
 
 from collections.abc import Callable
@@ -21,7 +21,7 @@ from vllm.v1.attention.backend import AttentionType
 from vllm.v1.attention.backends.cpu_attn import CPUAttentionBackendImpl
 
 Forward = Callable[..., Any]
-_VECTOR = 16  # vLLM's kernels take whole vectors only.
+_VECTOR = 16  # vLLM's norm kernel needs a hidden size that is a multiple of this.
 
 
 def install_fast_paths(model: torch.nn.Module) -> None:
@@ -29,7 +29,7 @@ def install_fast_paths(model: torch.nn.Module) -> None:
     modules = list(model.modules())
     hooked = any(module._forward_hooks or module._forward_pre_hooks for module in modules)
     for module in modules:
-        vars(module).update(module._modules)  # torch finds them only after an ordinary lookup has failed.
+        vars(module).update(module._modules)  # Skips `Module.__getattr__`, the slow way to a submodule.
         if not hooked and type(module).__call__ is torch.nn.Module.__call__:
             setattr(type(module), "__call__", property(attrgetter("forward")))  # noqa: B010
         if (make := _FAST_PATHS.get(type(module))) and (forward := make(module)):

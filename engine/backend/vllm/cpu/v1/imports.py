@@ -1,4 +1,4 @@
-"""Importing vLLM, without the part that a start doesn't need."""
+"""Imports vLLM without its API server, which would only slow the start down."""
 
 import sys
 from importlib import import_module
@@ -13,7 +13,7 @@ class _DeferredAdapter(type):
 
 
 def import_without_web_api() -> None:
-    """vLLM's core imports its whole web API for one `isinstance`, so a stand-in for that class puts the import off."""
+    """vLLM's core imports its API server for one `isinstance` check. A stub of that class defers the import."""
     import_module("vllm.config")
     stand_in = ModuleType(_ADAPTERS)
     setattr(stand_in, _ADAPTER, _DeferredAdapter(_ADAPTER, (), {}))

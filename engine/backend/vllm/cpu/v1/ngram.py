@@ -1,6 +1,6 @@
-"""N-gram guesses for a CPU. vLLM's own proposer spends seconds of each start compiling, and always guesses as far.
+"""An n-gram proposer for a CPU. vLLM's own compiles for seconds at each start, and has one fixed draft length.
 
-A CPU pays for every token that it checks, so this one guesses further only after a longer match and in a smaller batch.
+Verifying a draft token is costly on a CPU, so a long draft needs a long match and a small batch.
 """
 
 from typing import Any
@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-# The length of a match, longest first, and how many tokens to guess after it.
+# Pairs of an n-gram's length, longest first, and how many draft tokens a match of that length gets.
 _GUESSES = ((8, 7), (5, 4), (3, 2), (2, 1))
-# Beyond this many rows, a step's time is nearly all arithmetic, and a guess saves too little to be worth checking.
+# Beyond this many tokens a step is compute-bound, and verifying a draft token costs more than it saves.
 _MOST_ROWS = 16
 
 
 def guess(tokens: NDArray[np.int32], most: int) -> list[int]:
-    """What followed the last earlier occurrence of the longest ending."""
+    """Find the longest suffix of `tokens` that occurred before, and return what followed its latest occurrence."""
     data, width = tokens.tobytes(), tokens.itemsize
     for length, count in _GUESSES:
         start = data.rfind(data[-length * width :], 0, -width)

@@ -25,7 +25,7 @@ _accept_tokens = _ACCEPT_TOKENS.get()
 
 class V1Scheduler(PairScheduler):
     def schedule(self, *arguments: Any, **keywords: Any) -> Any:
-        """V1 checks a draft without `logit_bias` and `min_p`, and with random numbers that the seed would then lack."""
+        """Drop these draft tokens: V1 would verify them without `logit_bias` and `min_p`, and advance seeded RNGs."""
         for request in self.running if self.num_spec_tokens else ():
             if request.sampling_params.temperature or request.sampling_params.logit_bias:
                 request.spec_token_ids = []
@@ -43,16 +43,16 @@ class V1Scheduler(PairScheduler):
 
     def restart(self, pair: Pair) -> None:
         super().restart(pair)
-        # The worker is then sent their tokens again.
+        # vLLM resends a request's token ids only if it isn't in this set, and the worker's copy is now stale.
         self.prev_step_scheduled_req_ids.difference_update((pair.leader.request_id, pair.follower.request_id))
 
 
 def _allow_beside_speculation(*_: Any) -> None:
-    """vLLM refuses `min_p` and `logit_bias` there. Here such requests get no drafts, and `runner.py` serves them."""
+    """vLLM refuses `min_p` and `logit_bias` with speculation. `V1Scheduler` and `runner.py` make them work."""
 
 
 def _accept_unless_failed(grammar: Any, request_id: str, tokens: list[int]) -> bool:
-    """A grammar at a dead end, or past its budget for one step, allows only the end token. vLLM calls that success."""
+    """A failed llguidance matcher allows only the end token, and vLLM would report the answer as complete."""
     return not grammar.ll_matcher.is_error() and bool(_accept_tokens(grammar, request_id, tokens))
 
 

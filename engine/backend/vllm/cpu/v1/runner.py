@@ -21,7 +21,7 @@ TARGETS = (
 
 
 def hook_runner(worker: Any) -> None:
-    """With speculation, V1 passes the sampler one row for each request too, which is the row after its drafts."""
+    """Even with speculation, V1's sampler gets one row per request: the bonus token's, after the draft tokens."""
     check(TARGETS)
     if worker.use_v2_model_runner:
         raise PatchError("On a CPU, Spout needs vLLM's V1 model runner. Set VLLM_USE_V2_MODEL_RUNNER=0.")
@@ -33,7 +33,7 @@ def hook_runner(worker: Any) -> None:
         if not batch.samples and not batch.dropped:
             return sample(logits, *arguments, **keywords)
         layout = Layout(inputs.req_ids, runner.device)
-        # A token that is thrown away must not use up a seed's random numbers.
+        # Sampling a token that is then dropped would advance the seeded generator, and change the answer.
         rows = inputs.generators.keys() & map(layout.index.get, batch.dropped)
         aside = {row: inputs.generators.pop(row) for row in rows}
         output = sample(batch.mix(logits, layout), *arguments, **keywords)
@@ -46,7 +46,7 @@ def hook_runner(worker: Any) -> None:
         return batch.process(logits, Layout(inputs.req_ids, runner.device)) if batch.samples else logits
 
     def add_with_written_tokens(state: Any) -> Any:
-        """V1 takes a new request to have no output yet."""
+        """V1 starts a new request with no output tokens, so penalties and `min_tokens` would miss `written`."""
         if not state.output_token_ids and (options := SamplerOptions.of(state.sampling_params)):
             state.output_token_ids.extend(options.written)
         return add_request(state)
@@ -58,7 +58,7 @@ def hook_runner(worker: Any) -> None:
 
 
 def _restore_processors(runner: Any) -> None:
-    """With speculation, V1 leaves these two out. They are right for a request that gets no drafts."""
+    """V1 omits the `logit_bias` and `min_p` processors with speculation. They work where there are no draft tokens."""
     from vllm.v1.sample.logits_processor import LogitBiasLogitsProcessor, MinPLogitsProcessor
 
     processors, arguments = runner.input_batch.logitsprocs, (runner.vllm_config, runner.device, False)

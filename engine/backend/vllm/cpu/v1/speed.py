@@ -35,14 +35,14 @@ def _dispatch_half(layer: Any, remove_weight: bool) -> None:
 
 
 def _repack_awq(layer: Any, weights: str, zeros: str | None, bits: int) -> None:
-    """vLLM unpacks every 4-bit weight to 32 bits, which takes minutes for a 7B model. Here it gets eight rows only."""
+    """vLLM unpacks each 4-bit weight to 32 bits, for minutes on a 7B model. Give it eight rows, and repack here."""
     words = getattr(layer, weights).data
     if bits != 4:
         _repack_by_unpacking(layer, weights, zeros, bits)
         return
     getattr(layer, weights).data = words[:8]
     _repack_by_unpacking(layer, weights, zeros, bits)
-    # The words of eight inputs are a square of 8 by 8 weights. Swapping ever smaller corners transposes it.
+    # Eight rows of words hold an 8x8 block of weights. Swapping off-diagonal blocks of 4, 2 and 1 transposes it.
     for rows, mask in ((4, 0x0000FFFF), (2, 0x00FF00FF), (1, 0x0F0F0F0F)):
         upper, lower = words.unflatten(0, (-1, 2, rows)).unbind(1)
         difference = (upper >> 4 * rows).bitwise_xor_(lower).bitwise_and_(mask)
@@ -68,5 +68,5 @@ def _filter_top(logits: torch.Tensor, k: torch.Tensor | None, p: torch.Tensor | 
 
 
 def _count_greater(logprobs: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
-    """vLLM compiles this line on first use, which takes many seconds and a C++ compiler."""
+    """vLLM runs this through torch.compile on first use, which takes many seconds and needs a C++ compiler."""
     return (logprobs >= values).sum(-1)

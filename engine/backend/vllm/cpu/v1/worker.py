@@ -1,4 +1,4 @@
-"""Mends three crashes of the CPU worker, and speeds it up. Importing this module applies it all."""
+"""Fixes three crashes of the CPU worker, and speeds it up. Importing this module applies the patches."""
 
 from typing import Any
 
@@ -18,7 +18,7 @@ _compile_or_warm_up, _sample_tokens = _WARM_UP.get(), _SAMPLE_TOKENS.get()
 def _warm_up(worker: Any) -> Any:
     runner = worker.model_runner
     if worker.parallel_config.pipeline_parallel_size > 1 and runner.intermediate_tensors is None:
-        # In eager mode vLLM skips the trial run that makes these, and a pipeline dies. It can go once they're made.
+        # Eager mode skips the dummy run that allocates these, and pipeline parallelism crashes. Remove once fixed.
         make = runner.model.make_empty_intermediate_tensors
         runner.intermediate_tensors = make(runner.max_num_tokens, runner.dtype, runner.device)
     if worker.model_config.enforce_eager:
@@ -29,7 +29,7 @@ def _warm_up(worker: Any) -> Any:
 def _sample_sparing_seeds(runner: Any, *arguments: Any) -> Any:
     """Keep a seeded request's generator out of the steps that prefill only a part of its prompt.
 
-    vLLM would rewind it with a call that only CUDA has, and die. This can go once it rewinds CPU generators.
+    vLLM would rewind it with a CUDA-only call, and crash. This can go once it rewinds CPU generators.
     """
     generators = runner.input_batch.generators
     aside = {row: generators.pop(row) for row in list(generators) if runner.discard_request_mask.np[row]}
@@ -42,9 +42,9 @@ def _sample_sparing_seeds(runner: Any, *arguments: Any) -> Any:
 def _for_each_draft(
     values: torch.Tensor, ends: torch.Tensor, _total: int, replace_from: int = 0, replace_to: int = 0
 ) -> torch.Tensor:
-    """Repeat each request's temperature, top-k or top-p for the tokens that speculation has drafted for it.
+    """Repeat each request's temperature, top-k or top-p for each of its draft tokens.
 
-    vLLM fills a copy of its result and returns unset memory, so sampling dies. This can go once that is fixed.
+    vLLM's version returns uninitialised memory, so sampling crashes. This can go once that is fixed.
     """
     counts = ends.diff(prepend=ends.new_zeros(1))
     return values.masked_fill(values == replace_from, replace_to).repeat_interleave(counts)
