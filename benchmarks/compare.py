@@ -18,7 +18,7 @@ T = TypeVar("T")
 Runs = dict[str, list[dict[str, float]]]  # For each peer, the figures of each round.
 
 STREAMS = (1, 8, 32)
-_LONE_WAVES = 5  # A single request is short, so its timing is noisy and needs more repeats.
+_SINGLE_STREAM_WAVES = 5  # A single request is short, so its timing is noisy and needs more repeats.
 _WORDS = "river stone market winter garden letter window harbour forest engine doctor music bridge island paper city"
 
 
@@ -80,7 +80,7 @@ async def _load(
 ) -> dict[str, dict[str, float]]:
     waves: dict[str, list[list[Timing]]] = {server.peer.name: [] for server in servers}
     before = {server.peer.name: server.cpu_seconds() for server in servers}
-    for turn in range(max(count, _LONE_WAVES) if streams == 1 else count):
+    for turn in range(max(count, _SINGLE_STREAM_WAVES) if streams == 1 else count):
         prompts = [random_prompt(words) for _ in range(streams)]
         for server in back_and_forth(servers, turn):
             waves[server.peer.name].append(await asyncio.gather(*(ask(server, prompt, tokens) for prompt in prompts)))

@@ -21,7 +21,7 @@ from engine.weights.fetch import prepare
 from .neighbours import COSTLY_SCHEMA, COUNTED_SCHEMA, LONG_STRINGS
 from .report import table
 
-PATIENCE_SECONDS = 10
+TIMEOUT_SECONDS = 10
 _STEPS = 50
 # A compiled grammar: one function fills the mask of allowed tokens, and another takes a token.
 Matcher = tuple[Callable[[], Any], Callable[[int], Any]]
@@ -84,7 +84,7 @@ def _measure(compile_schema: Callable[[Json], Matcher], schema: Json, end_token:
     process.start()
     writer.close()
     try:
-        return dict(reader.recv()) if reader.poll(PATIENCE_SECONDS) else {"too slow": 1}
+        return dict(reader.recv()) if reader.poll(TIMEOUT_SECONDS) else {"too slow": 1}
     except EOFError:
         return {"crashed": 1}
     finally:

@@ -18,7 +18,7 @@ from .workload import Session, Turn
 _SAMPLED = {"temperature": 0.7, "top_p": 0.95, "top_k": 50}
 _NEUTRAL = {"repetition_penalty": 1.0, "min_p": 0.0}
 _FULL = (409, 429)  # Cog's and the other servers' answers when they have no free slot.
-_RETRY_SECONDS, _PATIENCE_SECONDS = 0.01, 300
+_RETRY_SECONDS, _TIMEOUT_SECONDS = 0.01, 300
 
 
 @dataclass(frozen=True)
@@ -92,7 +92,7 @@ async def _ask(server: Running, turn: Turn) -> Answer:
 
 async def _post(server: Running, path: str, body: Json) -> aiohttp.ClientResponse:
     """Retry while the server is full. The wait counts towards the time to first token, as queueing does elsewhere."""
-    deadline = time.perf_counter() + _PATIENCE_SECONDS
+    deadline = time.perf_counter() + _TIMEOUT_SECONDS
     while True:
         response = await server.session.post(path, json=body, headers={"Accept": "text/event-stream"})
         if response.status not in _FULL or time.perf_counter() > deadline:

@@ -69,12 +69,12 @@ def _fingerprint(checkpoint: Checkpoint) -> str:
 
 
 def _write(checkpoint: Checkpoint, folder: Path) -> None:
-    homes: dict[str, Path] = {}
+    paths: dict[str, Path] = {}
     shapes: dict[str, list[int]] = {}
     for path in checkpoint.files:
         with safe_open(path, "pt") as source:
             for name in source.keys():  # noqa: SIM118
-                homes[name], shapes[name] = path, source.get_slice(name).get_shape()
+                paths[name], shapes[name] = path, source.get_slice(name).get_shape()
     size = 2 * sum(_converted_values(name, shapes) for name in shapes)
     log.warning(
         "Converting EXL2 to float16: it needs %.1f GB of disk, and as much GPU memory (about half with 8bit). "
@@ -86,7 +86,7 @@ def _write(checkpoint: Checkpoint, folder: Path) -> None:
 
     index: dict[str, str] = {}
     with tqdm(total=size, unit="B", unit_scale=True, desc="Converting") as progress:
-        for number, shard in enumerate(_shards(_plain_tensors(homes, checkpoint.config), progress), 1):
+        for number, shard in enumerate(_shards(_plain_tensors(paths, checkpoint.config), progress), 1):
             file = f"model-{number:05d}.safetensors"
             save_file(shard, folder / file, {"format": "pt"})
             index |= dict.fromkeys(shard, file)
@@ -96,7 +96,7 @@ def _write(checkpoint: Checkpoint, folder: Path) -> None:
         shutil.copyfile(path, folder / path.name)
     config = {key: value for key, value in checkpoint.config.items() if key != "quantization_config"}
     config |= {"torch_dtype": "float16", "dtype": "float16"}
-    if "lm_head.q_weight" in homes:
+    if "lm_head.q_weight" in paths:
         config["tie_word_embeddings"] = False  # The quantised head is the one that ExLlamaV2 runs.
     (folder / "config.json").write_text(json.dumps(config, indent=2))
     (folder / INDEXES[".safetensors"]).write_text(json.dumps({"metadata": {"total_size": size}, "weight_map": index}))
@@ -110,21 +110,21 @@ def _converted_values(name: str, shapes: dict[str, list[int]]) -> int:
     return 0 if part in exl2.PARTS else torch.Size(shapes[name]).numel()
 
 
-def _plain_tensors(homes: dict[str, Path], config: Json) -> Iterator[tuple[str, torch.Tensor]]:
+def _plain_tensors(paths: dict[str, Path], config: Json) -> Iterator[tuple[str, torch.Tensor]]:
     def read(name: str) -> torch.Tensor:
         # Opened anew each time, so that pages already read don't stay mapped.
-        with safe_open(homes[name], "pt") as source:
+        with safe_open(paths[name], "pt") as source:
             tensor: torch.Tensor = source.get_tensor(name).clone()
             return tensor
 
-    for name in homes:
+    for name in paths:
         layer, _, part = name.rpartition(".")
         if part == "q_weight":
             try:
-                parts = {key: read(f"{layer}.{key}").numpy() for key in exl2.PARTS if f"{layer}.{key}" in homes}
+                parts = {key: read(f"{layer}.{key}").numpy() for key in exl2.PARTS if f"{layer}.{key}" in paths}
                 yield f"{layer}.weight", torch.from_numpy(exl2.dequantise(parts, _outputs(layer, config)))
             except (KeyError, ValueError, IndexError) as error:
-                raise SetupError(f"{layer} in {homes[name]} is not a whole EXL2 matrix: {error!r}") from None
+                raise SetupError(f"{layer} in {paths[name]} is not a whole EXL2 matrix: {error!r}") from None
         elif part not in exl2.PARTS:
             tensor = read(name)
             yield name, tensor.half() if tensor.is_floating_point() else tensor

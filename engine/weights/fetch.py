@@ -21,7 +21,7 @@ from .selection import with_only_chosen_files
 log = logging.getLogger("spout")
 
 # vLLM reserves GPU memory for each LoRA slot, so `max_loras` is capped. Callers' adapters get a few of the slots.
-_MOST_LORAS, _CALLERS_LORAS = 8, 4
+_MAX_LORAS, _CALLER_SLOTS = 8, 4
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -151,7 +151,7 @@ def _prepare(settings: Settings, fetcher: _Fetcher) -> Prepared:
         base=base,
         max_lora_rank=rank_limit or max_lora_rank(adapters.values(), bool(lora_sources)),
         max_loras=settings.engine_args.get("max_loras")
-        or min(_MOST_LORAS, len(adapters) + _CALLERS_LORAS * bool(lora_sources)),
+        or min(_MAX_LORAS, len(adapters) + _CALLER_SLOTS * bool(lora_sources)),
     )
 
 

@@ -10,10 +10,10 @@ _BLOCK = 16 * 2**20
 
 
 @contextmanager
-def reading_ahead(files: Sequence[Path], most_bytes: int) -> Iterator[None]:
-    """Read in a thread until the block ends. Reading past `most_bytes` would evict the first pages from the cache."""
+def reading_ahead(files: Sequence[Path], max_bytes: int) -> Iterator[None]:
+    """Read in a thread until the block ends. Reading past `max_bytes` would evict the first pages from the cache."""
     ended = threading.Event()
-    reader = threading.Thread(target=_read, args=(files, most_bytes, ended), name="spout-read-ahead", daemon=True)
+    reader = threading.Thread(target=_read, args=(files, max_bytes, ended), name="spout-read-ahead", daemon=True)
     reader.start()
     try:
         yield

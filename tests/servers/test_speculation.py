@@ -35,14 +35,14 @@ def metric(server, name):
 
 
 @pytest.fixture(scope="module")
-def unguessed():
+def baseline():
     with Engine(**models.SETTINGS, speculation="off") as engine:
         return together(lambda fields: engine.generate(Request(**fields)).text, FIELDS)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("speculation", ["ngram", models.SETTINGS["model"]], ids=["ngram", "draft"])
-def test_every_answer_is_the_one_without_speculation(speculation, unguessed):
+def test_every_answer_is_the_one_without_speculation(speculation, baseline):
     with Server("serve", "--port", "0", speculation=speculation) as server:
 
         def answer(fields):
@@ -50,9 +50,9 @@ def test_every_answer_is_the_one_without_speculation(speculation, unguessed):
 
         assert_greedy(answer(COPY), COPY)
         assert metric(server, "num_accepted_tokens") > 10
-        assert [together(answer, [COPY, fields]) for fields in FIELDS] == [[unguessed[0], text] for text in unguessed]
-        assert together(answer, FIELDS * 2) == unguessed * 2
-    assert len(set(unguessed)) > 10
+        assert [together(answer, [COPY, fields]) for fields in FIELDS] == [[baseline[0], text] for text in baseline]
+        assert together(answer, FIELDS * 2) == baseline * 2
+    assert len(set(baseline)) > 10
 
 
 COUNT = COPY | {"prompt": "one two three four five, one two three four five, one", "max_new_tokens": 5}

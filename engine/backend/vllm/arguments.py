@@ -115,8 +115,10 @@ def _gpu_arguments(settings: Settings, checkpoint: Checkpoint, hardware: Hardwar
 def _needs_bfloat16(checkpoint: Checkpoint, hardware: Hardware) -> bool:
     """A model that was trained in bfloat16 can have activations that overflow float16."""
     configs = (checkpoint.config, language_config(checkpoint.config))
-    is_saved_so = any(config.get(key) == "bfloat16" for config in configs for key in ("dtype", "torch_dtype"))
-    return checkpoint.config.get("model_type") in _OVERFLOW_FLOAT16 or (is_saved_so and hardware.capability >= (8, 0))
+    saved_as_bfloat16 = any(config.get(key) == "bfloat16" for config in configs for key in ("dtype", "torch_dtype"))
+    return checkpoint.config.get("model_type") in _OVERFLOW_FLOAT16 or (
+        saved_as_bfloat16 and hardware.capability >= (8, 0)
+    )
 
 
 def _cpu_arguments(settings: Settings, checkpoint: Checkpoint, hardware: Hardware) -> Json:

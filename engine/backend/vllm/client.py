@@ -223,15 +223,15 @@ class VllmBackend:
             raise await self.cause_of_death() from None
 
     async def _watch(self, stall_timeout: float, on_failure: Callable[[str], None]) -> None:
-        trouble = await self._wait_for_trouble(stall_timeout)
-        self._cause = self._cause or trouble
+        failure = await self._wait_for_failure(stall_timeout)
+        self._cause = self._cause or failure
         on_failure(self._cause)
 
     async def _read_progress(self) -> None:
         """Sum the progress of all data-parallel ranks. `llm.collective_rpc` would return only the first rank's."""
         self.progress = sum(map(sum, await self.llm.engine_core.call_utility_all_async("collective_rpc", PROGRESS)))
 
-    async def _wait_for_trouble(self, stall_timeout: float) -> str:
+    async def _wait_for_failure(self, stall_timeout: float) -> str:
         # vLLM's `check_health` can replace this once it fails for a stalled core.
         # The core answers RPCs between steps, so a full queue or a long chunked prefill is not taken for a stall.
         while not self.llm.errored:

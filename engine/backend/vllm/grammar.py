@@ -15,10 +15,10 @@ from ...request.types import Json
 from ..protocol import Constraint, Grammar
 
 _SERVER = Path(__file__).with_name("grammar_server")
-_AT_ONCE = 8
-_REMEMBERED = 256
+_MAX_CONCURRENT = 8
+_CACHE_SIZE = 256
 # The keywords that can make a grammar large, to name when one is past the limits.
-_COSTLY = (
+_COSTLY_KEYWORDS = (
     "pattern",
     "patternProperties",
     "allOf",
@@ -41,7 +41,7 @@ class GrammarCompiler:
         self._server: subprocess.Popen[bytes] | None = None
         self._jobs: socket.socket | None = None
         self._starting = asyncio.Lock()
-        self._places = asyncio.Semaphore(_AT_ONCE)
+        self._slots = asyncio.Semaphore(_MAX_CONCURRENT)
         self._results: dict[bytes, Json] = {}
 
     async def compile(self, constraint: Constraint, answer_prefix: str = "") -> Grammar:
@@ -49,7 +49,7 @@ class GrammarCompiler:
         key = sha256(text.encode()).digest()
         result = self._results.pop(key, None) or await self._ask(text) or {"error": _past_limits(constraint)}
         self._results[key] = result
-        if len(self._results) > _REMEMBERED:
+        if len(self._results) > _CACHE_SIZE:
             del self._results[next(iter(self._results))]
         if "error" in result:
             raise RequestError(result.get("field", constraint.field), result["error"])
@@ -63,7 +63,7 @@ class GrammarCompiler:
 
     async def _ask(self, text: str) -> Json | None:
         """Send a grammar to the server. Returns None if the limit on time or memory killed its process."""
-        async with self._places:
+        async with self._slots:
             ours, theirs = socket.socketpair()
             with ours:  # Closing it ends the compiling process, as when the caller leaves.
                 with theirs:
@@ -114,5 +114,5 @@ def _past_limits(constraint: Constraint) -> str:
     if constraint.kind in ("regex", "choice"):
         return f"has a grammar that is past the limits of {limits}"
     text = json.dumps(constraint.value)
-    keywords = ", ".join([keyword for keyword in _COSTLY if f'"{keyword}":' in text][:3]) or "nesting"
+    keywords = ", ".join([keyword for keyword in _COSTLY_KEYWORDS if f'"{keyword}":' in text][:3]) or "nesting"
     return f"has a schema whose grammar is past the limits of {limits}. Simplify its {keywords}"

@@ -39,7 +39,7 @@ class AnswerMetrics:
     """A Prometheus collector of all the process's series. Make it once vLLM is up. Use it on the engine's loop."""
 
     def __init__(self) -> None:
-        self._vllms = {family.name: family for family in REGISTRY.collect()}
+        self._vllm_metrics = {family.name: family for family in REGISTRY.collect()}
         self._own = CollectorRegistry()
         self._histograms = {name: self._replace(name)[0] for name in _observations(Usage())}
         self._prompt_tokens = self._replace("prompt_tokens")[0]
@@ -73,14 +73,14 @@ class AnswerMetrics:
 
     def _label_sets(self, name: str) -> list[dict[str, str]]:
         """The label sets of this vLLM metric, for the first data-parallel rank only."""
-        if not (family := self._vllms.get(f"vllm:{name}")):
+        if not (family := self._vllm_metrics.get(f"vllm:{name}")):
             raise SetupError(f"Spout doesn't fit this vLLM, which has no metric vllm:{name}.")
         series = [sample.labels for sample in family.samples if sample.name[len(family.name) :] in ("_total", "_count")]
         return [labels for labels in series if labels["engine"] == series[0]["engine"]]
 
     def _replace(self, name: str) -> list[Any]:
         """New series like vLLM's, one for each set of labels."""
-        label_sets, family = self._label_sets(name), self._vllms[f"vllm:{name}"]
+        label_sets, family = self._label_sets(name), self._vllm_metrics[f"vllm:{name}"]
         buckets = sorted({float(sample.labels["le"]) for sample in family.samples if "le" in sample.labels})
         make: Any = partial(Histogram, buckets=buckets) if buckets else Counter
         metric = make(family.name, family.documentation, list(label_sets[0]), registry=None)

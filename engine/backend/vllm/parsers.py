@@ -114,7 +114,9 @@ class _VllmParser:
         rest, calls = _extract_cohere(text) if self.family is COHERE else self._extract(text, tools)
         if not calls:
             return (rest or text) if self.openings == WHOLE_ANSWER else text, []
-        if _is_cut_short(self.family, text, len(calls)) or not all(_is_sound(*call, text, tools) for call in calls):
+        if _is_truncated(self.family, text, len(calls)) or not all(
+            _is_valid_call(*call, text, tools) for call in calls
+        ):
             return text, []
         return rest, calls
 
@@ -155,14 +157,14 @@ def _only_objects(text: str) -> str:
     return "; ".join(objects)
 
 
-def _is_cut_short(family: Family, text: str, calls: int) -> bool:
+def _is_truncated(family: Family, text: str, calls: int) -> bool:
     if family.closer != BRACE:
         return bool(family.closer) and text.count(family.closer) < calls
     bare = _JSON_STRING.sub("", text[_start(family._replace(openings=()), text) :] or text)
     return bare.count("{") != bare.count("}") or bare.rfind("}") <= max(map(bare.rfind, family.markers))
 
 
-def _is_sound(name: str, arguments: str, text: str, tools: list[Json]) -> bool:
+def _is_valid_call(name: str, arguments: str, text: str, tools: list[Json]) -> bool:
     """Reject bad arguments. Some parsers return `{}` on failure, so reject that if the text names a required key."""
     try:
         value = json.loads(arguments.encode())  # `encode` rejects a lone surrogate, which could not be sent as UTF-8.

@@ -1,4 +1,4 @@
-"""Joining tokens in vLLM's core, and the CPU's n-gram guesses."""
+"""Merging outputs in vLLM's core, and the CPU's n-gram proposer."""
 
 from random import Random
 
@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs, FinishReason
 
-from engine.backend.vllm.cpu.v1.ngram import guess
+from engine.backend.vllm.cpu.v1.ngram import draft_tokens
 from engine.backend.vllm.patches.delivery import Delivery
 
 pytestmark = pytest.mark.each_vllm
@@ -48,7 +48,7 @@ def test_tokens_arrive_whole_in_order_and_by_the_first_step_after_they_are_due(s
 
 
 @pytest.mark.parametrize(
-    ("tokens", "most", "expected"),
+    ("tokens", "limit", "expected"),
     [
         ([1], 7, []),
         ([1, 2, 3, 1], 7, []),
@@ -59,5 +59,5 @@ def test_tokens_arrive_whole_in_order_and_by_the_first_step_after_they_are_due(s
         ([256, 512, 0, 7, 1, 2], 7, []),  # The same bytes, across the edges of tokens.
     ],
 )
-def test_a_guess_follows_the_longest_and_latest_match(tokens, most, expected):
-    assert guess(np.array(tokens, np.int32), most) == expected
+def test_draft_tokens_follow_the_longest_and_latest_match(tokens, limit, expected):
+    assert draft_tokens(np.array(tokens, np.int32), limit) == expected

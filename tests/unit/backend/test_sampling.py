@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from engine.backend.vllm.sampling.batch import BatchSampler, Layout
-from engine.backend.vllm.sampling.dry import MOST_PENALTY
+from engine.backend.vllm.sampling.dry import MAX_PENALTY
 from engine.backend.vllm.sampling.options import Sample, SamplerOptions, StepPlan
 
 SIZE = 12
@@ -38,7 +38,7 @@ def plain_dry(logits, tokens, multiplier, base, allowed, breakers):
         while length < index and tokens[index - 1 - length] == tokens[-1 - length] not in breakers:
             length += 1
         if length >= allowed and token not in breakers:
-            penalty = min(MOST_PENALTY, multiplier * base ** (length - allowed))
+            penalty = min(MAX_PENALTY, multiplier * base ** (length - allowed))
             result[token] = min(result[token], logits[token] - penalty)
     return result
 
@@ -80,7 +80,7 @@ def test_dry_in_a_batch_that_changes(seed):
 def test_dry_stays_finite_after_a_long_repeat():
     batch = BatchSampler(SIZE, CPU, top_k_only)
     batch.begin(StepPlan([Sample("a", 0, None, SamplerOptions(dry=(0.8, 1.75, 2)), [3] * 8000)]), ())
-    assert batch.process(torch.zeros(1, SIZE), Layout("a", CPU))[0].tolist() == [0, 0, 0, -MOST_PENALTY] + [0] * 8
+    assert batch.process(torch.zeros(1, SIZE), Layout("a", CPU))[0].tolist() == [0, 0, 0, -MAX_PENALTY] + [0] * 8
 
 
 def plain_xtc(logits, temperature, top_k, min_p, threshold):

@@ -17,9 +17,9 @@ LANES = 16
 STEP = 8  # Inputs per iteration of the inner loop. Layer widths and group sizes must be multiples of it.
 _TILE = 6  # Rows at a time: their sums and one input's weights fill AVX2's registers.
 _BLOCK = 32 * _TILE  # Rows that go through all panels together, so that they stay in the cache.
-_ABREAST = 2  # Panels that are multiplied together when `x` has one row.
+_INTERLEAVED = 2  # Panels that are multiplied together when `x` has one row.
 _LINE_BYTES = 64
-_READ_DATA_SOON = (0, 3, 1)  # llvm.prefetch's arguments.
+_PREFETCH_OPTIONS = (0, 3, 1)  # To llvm.prefetch: a read, with the highest locality, of data.
 _ADDRESSES = ("x", "y", "values", "scales", "zeros")
 _SIZES = ("rows", "inputs", "outputs", "group")
 
@@ -49,7 +49,7 @@ def kernel(bits: int) -> Kernel:
     machine = binding.Target.from_default_triple().create_target_machine(
         cpu=binding.get_host_cpu_name(), features=binding.get_host_cpu_features().flatten(), jit=True
     )
-    module = binding.parse_assembly(str(_Writer(bits).module))
+    module = binding.parse_assembly(str(_KernelBuilder(bits).module))
     passes = binding.create_new_module_pass_manager()
     passes.add_sroa_pass()  # Moves the sums and counters into registers.
     passes.run(module, binding.create_pass_builder(machine, binding.create_pipeline_tuning_options()))
@@ -57,7 +57,7 @@ def kernel(bits: int) -> Kernel:
     return Kernel(compiler.get_function_address("multiply"), compiler)
 
 
-class _Writer(ir.IRBuilder):
+class _KernelBuilder(ir.IRBuilder):
     """Emits the kernel's IR. A Python loop here is unrolled; one made with `loop` runs in the kernel."""
 
     def __init__(self, bits: int) -> None:
@@ -74,16 +74,16 @@ class _Writer(ir.IRBuilder):
         panels = self.udiv(self.arguments["outputs"], _INT(LANES))
         first, last = self.share(panels, thread, threads)
         if bits == 4:
-            lone = self.icmp_signed("==", self.arguments["rows"], _INT(1))
-            left_over = self.select(lone, self.sub(last, self.urem(self.sub(last, first), _INT(_ABREAST))), first)
-            with self.loop(first, left_over, _ABREAST) as panel:
-                self.lone_row([self.add(panel, _INT(index)) for index in range(_ABREAST)])
+            single = self.icmp_signed("==", self.arguments["rows"], _INT(1))
+            left_over = self.select(single, self.sub(last, self.urem(self.sub(last, first), _INT(_INTERLEAVED))), first)
+            with self.loop(first, left_over, _INTERLEAVED) as panel:
+                self.single_row([self.add(panel, _INT(index)) for index in range(_INTERLEAVED)])
             first = left_over
         with self.loop(_INT(0), self.arguments["rows"], _BLOCK) as start, self.loop(first, last) as panel:
-            self.panel(panel, start, self.least(self.arguments["rows"], self.add(start, _INT(_BLOCK))))
+            self.panel(panel, start, self.minimum(self.arguments["rows"], self.add(start, _INT(_BLOCK))))
         self.ret_void()
 
-    def lone_row(self, panels: list[Value]) -> None:
+    def single_row(self, panels: list[Value]) -> None:
         """Interleave panels, as within one each addition waits for the last. The sums equal `tile`'s bit for bit."""
         group, sums = self.arguments["group"], [self.variable(_FLOATS(None)) for _ in panels]
         with self.loop(_INT(0), self.arguments["inputs"], group) as start:
@@ -187,7 +187,7 @@ class _Writer(ir.IRBuilder):
             yield position, weights
 
     def prefetch(self, address: Value) -> None:
-        self.invoke("llvm.prefetch.p0", ir.VoidType(), address, *map(_INT32, _READ_DATA_SOON))
+        self.invoke("llvm.prefetch.p0", ir.VoidType(), address, *map(_INT32, _PREFETCH_OPTIONS))
 
     def share(self, total: Value, number: Value, count: Value) -> list[Value]:
         """Where one of `count` even parts of `total` begins and ends."""
@@ -228,7 +228,7 @@ class _Writer(ir.IRBuilder):
     def multiply_add(self, a: Value, b: Value, c: Value) -> Value:
         return self.invoke(f"llvm.fmuladd.v{LANES}f32", _FLOATS, a, b, c)
 
-    def least(self, a: Value, b: Value) -> Value:
+    def minimum(self, a: Value, b: Value) -> Value:
         return self.invoke("llvm.smin.i64", _INT, a, b)
 
     def splat(self, scalar: Value) -> Value:

@@ -16,7 +16,7 @@ from llguidance import LLMatcher, LLTokenizer, grammar_from
 from rewrite import for_llguidance  # type: ignore[import-not-found]
 
 # Validating takes about 1 ms for each keyword, and is only for a better message.
-_WORTH_VALIDATING = 4096
+_MAX_VALIDATED_CHARS = 4096
 
 
 def serve(jobs: socket.socket, setup: dict[str, Any]) -> None:
@@ -87,7 +87,7 @@ def one_line(error: str) -> str:
 
 
 def explain(error: str, text: str) -> str:
-    if len(text) <= _WORTH_VALIDATING:
+    if len(text) <= _MAX_VALIDATED_CHARS:
         invalid = [problem for draft in (Draft202012Validator, Draft7Validator) if (problem := validate(draft, text))]
         if len(invalid) == 2:
             return f"is not a valid JSON Schema at {invalid[0].json_path}: {invalid[0].message[:200]}"

@@ -16,7 +16,7 @@ _FORMATS = ("date-time", "time", "date", "duration", "email", "hostname", "ipv4"
 _MAPS = ("properties", "patternProperties", "$defs", "definitions")
 _COMBINATIONS = ("allOf", "anyOf", "oneOf")
 _CHILDREN = (*_COMBINATIONS, "items", "prefixItems", "additionalItems", "additionalProperties")
-_MOST_SUBSETS = 256
+_MAX_SUBSETS = 256
 # JSON on one line, spaced as models usually write it. oneOf is treated as anyOf, so its options may overlap.
 _OPTIONS = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": ", "coerce_one_of": True}
 
@@ -105,7 +105,7 @@ def _spell_out_property_counts(schema: Schema) -> None:
     if (least, most) != (0, len(optional)):
         sizes = range(least, most + 1)
         subsets = accumulate(math.comb(len(optional), size) for size in sizes)
-        if "patternProperties" in schema or any(count > _MOST_SUBSETS for count in subsets):
+        if "patternProperties" in schema or any(count > _MAX_SUBSETS for count in subsets):
             return
         schema["anyOf"] = [
             {

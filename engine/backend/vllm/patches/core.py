@@ -63,7 +63,7 @@ def _core_main(
     patches: Patches, parent: int, log_path: str, for_workers: str, executor_class: type, **arguments: Any
 ) -> None:
     global scheduler_class
-    _adopt(parent, log_path)
+    _set_up_process(parent, log_path)
     os.environ[_START_METHOD] = for_workers  # The core starts its workers with the method that vLLM chose.
     patches.apply()  # A spawned core has not inherited the patches.
     scheduling = arguments["vllm_config"].scheduler_config
@@ -83,11 +83,11 @@ def extend(base: type, ours: type, **attributes: Any) -> type:
 
 
 def _coordinator_main(parent: int, log_path: str, **arguments: Any) -> None:
-    _adopt(parent, log_path)
+    _set_up_process(parent, log_path)
     _run_coordinator(**arguments)
 
 
-def _adopt(parent: int, log_path: str) -> None:
+def _set_up_process(parent: int, log_path: str) -> None:
     """Run first in each of vLLM's processes. The wrappers above can go once vLLM has a hook for this."""
     # In its own session, the process gets no Ctrl-C or group SIGTERM, so it runs until Spout has shut down.
     os.setsid()

@@ -10,7 +10,7 @@ from typing import Any
 from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs
 
 # The first outputs are never held, as they may decode to no text (a tag, a partial character) and delay the first.
-_SENT_AT_ONCE = 4
+_IMMEDIATE_OUTPUTS = 4
 
 
 @dataclass(slots=True)
@@ -40,7 +40,7 @@ class Delivery:
         if not self._outboxes:
             return results
         for result in results.values():
-            result.outputs = [output for output in result.outputs if self._goes_out(output, now)]
+            result.outputs = [output for output in result.outputs if self._should_send(output, now)]
         while self._ended:
             self._outboxes.pop(self._ended.pop(), None)
         for request_id, outbox in self._outboxes.items():
@@ -54,14 +54,14 @@ class Delivery:
             if result.outputs or result.scheduler_stats or result.finished_requests
         }
 
-    def _goes_out(self, output: Any, now: float) -> bool:
+    def _should_send(self, output: Any, now: float) -> bool:
         if not (outbox := self._outboxes.get(output.request_id)):
             return True
         outbox.tokens += output.new_token_ids
         outbox.count += 1
         if now >= outbox.due:
             outbox.due = now + outbox.interval
-        elif outbox.count > _SENT_AT_ONCE and output.finish_reason is None and not output.events:
+        elif outbox.count > _IMMEDIATE_OUTPUTS and output.finish_reason is None and not output.events:
             return False
         output.new_token_ids, outbox.tokens = outbox.tokens, []
         return True

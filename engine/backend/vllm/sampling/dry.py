@@ -15,7 +15,7 @@ from ...protocol import TokenMask
 from .ops import to_device
 
 # The cap is high enough to rule a token out, but finite, so that one can be sampled even if all are penalised.
-MOST_PENALTY = 1e4
+MAX_PENALTY = 1e4
 
 
 def match_lengths(tokens: Sequence[int], breakers: TokenMask) -> list[int]:
@@ -63,7 +63,7 @@ class Repeats:
     ) -> Tensor:
         slots, width = self._select(request_ids)
         tokens, excess = self._tokens[slots, :width].long(), self._lengths[slots, :width] - allowed
-        penalty = (multiplier * base ** excess.clamp(min=0)).clamp_(max=MOST_PENALTY)
+        penalty = (multiplier * base ** excess.clamp(min=0)).clamp_(max=MAX_PENALTY)
         penalty.masked_fill_((excess < 0) | self._breakers[slots[:, None], tokens], 0)
         return logits.scatter_reduce_(1, tokens, logits.gather(1, tokens) - penalty, "amin")
 

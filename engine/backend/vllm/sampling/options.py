@@ -10,7 +10,7 @@ from ....request.types import Json
 from ...protocol import DecodeParams, TokenMask
 
 KEY, INTERVAL_KEY = "spout", "spout_interval"
-_LONGEST_INTERVAL = 0.1  # A longer one would let the engine decode too far past a stop string.
+_MAX_INTERVAL = 0.1  # A longer one would let the engine decode too far past a stop string.
 
 
 @dataclass(frozen=True)
@@ -98,7 +98,7 @@ def extra_args(params: DecodeParams, top_k: int) -> Json | None:
     values = {name: value for name, value in values.items() if value}
     extra: Json = {KEY: values} if values else {}
     if params.interval and sampling.logprobs is None:
-        extra[INTERVAL_KEY] = min(params.interval, _LONGEST_INTERVAL)
+        extra[INTERVAL_KEY] = min(params.interval, _MAX_INTERVAL)
     return extra or None
 
 

@@ -69,7 +69,7 @@ def _activation(_layer: Any) -> Forward:
     return forward
 
 
-def _rotation(layer: Any) -> Forward | None:
+def _rotary_embedding(layer: Any) -> Forward | None:
     angles, size, neox = layer.cos_sin_cache, layer.head_size, layer.is_neox_style
     own, dtype, rotate = layer.forward, angles.dtype, torch.ops._C.rotary_embedding.default
 
@@ -130,6 +130,6 @@ _FAST_PATHS: dict[type, Callable[[Any], Forward | None]] = {
     linear.RowParallelLinear: _linear,
     RMSNorm: _norm,
     SiluAndMul: _activation,
-    RotaryEmbedding: _rotation,
+    RotaryEmbedding: _rotary_embedding,
     Attention: _attention,
 }

@@ -9,18 +9,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 # Pairs of an n-gram's length, longest first, and how many draft tokens a match of that length gets.
-_GUESSES = ((8, 7), (5, 4), (3, 2), (2, 1))
+_DRAFT_LENGTHS = ((8, 7), (5, 4), (3, 2), (2, 1))
 # Beyond this many tokens a step is compute-bound, and verifying a draft token costs more than it saves.
-_MOST_ROWS = 16
+_MAX_STEP_TOKENS = 16
 
 
-def guess(tokens: NDArray[np.int32], most: int) -> list[int]:
+def draft_tokens(tokens: NDArray[np.int32], limit: int) -> list[int]:
     """Find the longest suffix of `tokens` that occurred before, and return what followed its latest occurrence."""
     data, width = tokens.tobytes(), tokens.itemsize
-    for length, count in _GUESSES:
+    for length, count in _DRAFT_LENGTHS:
         start = data.rfind(data[-length * width :], 0, -width)
         if start >= 0 and start % width == 0:
-            return list(tokens[start // width + length :][: min(count, most)].tolist())
+            return list(tokens[start // width + length :][: min(count, limit)].tolist())
     return []
 
 
@@ -28,7 +28,7 @@ class NgramProposer:
     """vLLM loads this as a `custom_class` of speculation."""
 
     def __init__(self, config: Any) -> None:
-        self._most = config.speculative_config.num_speculative_tokens
+        self._max_draft_tokens = config.speculative_config.num_speculative_tokens
         self._context = config.model_config.max_model_len
 
     def load_model(self, _target: Any) -> None:
@@ -37,8 +37,8 @@ class NgramProposer:
     def propose(
         self, sampled: list[list[int]], lengths: NDArray[np.int32], tokens: NDArray[np.int32], **_: Any
     ) -> list[list[int]]:
-        most = min(self._most, _MOST_ROWS // max(1, len(sampled)) - 1)
+        limit = min(self._max_draft_tokens, _MAX_STEP_TOKENS // max(1, len(sampled)) - 1)
         return [
-            guess(tokens[row, :length], min(most, self._context - length)) if new and most > 0 else []
+            draft_tokens(tokens[row, :length], min(limit, self._context - length)) if new and limit > 0 else []
             for row, (new, length) in enumerate(zip(sampled, lengths.tolist(), strict=False))
         ]

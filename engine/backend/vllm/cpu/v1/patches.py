@@ -47,7 +47,7 @@ class V1Scheduler(PairScheduler):
         self.prev_step_scheduled_req_ids.difference_update((pair.leader.request_id, pair.follower.request_id))
 
 
-def _allow_beside_speculation(*_: Any) -> None:
+def _skip_speculation_check(*_: Any) -> None:
     """vLLM refuses `min_p` and `logit_bias` with speculation. `V1Scheduler` and `runner.py` make them work."""
 
 
@@ -60,5 +60,5 @@ PATCHES = Patches(
     targets=(*targets.COMMON, *_OVERRIDDEN),
     scheduler=V1Scheduler,
     hook_runner=hook_runner,
-    others=[(_VALIDATE_SPECULATION, _allow_beside_speculation), (_ACCEPT_TOKENS, _accept_unless_failed)],
+    others=[(_VALIDATE_SPECULATION, _skip_speculation_check), (_ACCEPT_TOKENS, _accept_unless_failed)],
 )

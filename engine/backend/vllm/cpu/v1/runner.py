@@ -35,9 +35,9 @@ def hook_runner(worker: Any) -> None:
         layout = Layout(inputs.req_ids, runner.device)
         # Sampling a token that is then dropped would advance the seeded generator, and change the answer.
         rows = inputs.generators.keys() & map(layout.index.get, batch.dropped)
-        aside = {row: inputs.generators.pop(row) for row in rows}
+        withheld = {row: inputs.generators.pop(row) for row in rows}
         output = sample(batch.mix(logits, layout), *arguments, **keywords)
-        inputs.generators.update(aside)
+        inputs.generators.update(withheld)
         batch.finish(output.sampled_token_ids, layout)
         return output
 

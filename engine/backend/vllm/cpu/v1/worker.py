@@ -26,20 +26,20 @@ def _warm_up(worker: Any) -> Any:
     return _compile_or_warm_up(worker)
 
 
-def _sample_sparing_seeds(runner: Any, *arguments: Any) -> Any:
+def _sample_without_prefill_generators(runner: Any, *arguments: Any) -> Any:
     """Keep a seeded request's generator out of the steps that prefill only a part of its prompt.
 
     vLLM would rewind it with a CUDA-only call, and crash. This can go once it rewinds CPU generators.
     """
     generators = runner.input_batch.generators
-    aside = {row: generators.pop(row) for row in list(generators) if runner.discard_request_mask.np[row]}
+    withheld = {row: generators.pop(row) for row in list(generators) if runner.discard_request_mask.np[row]}
     try:
         return _sample_tokens(runner, *arguments)
     finally:
-        generators.update(aside)
+        generators.update(withheld)
 
 
-def _for_each_draft(
+def _expand_to_draft_tokens(
     values: torch.Tensor, ends: torch.Tensor, _total: int, replace_from: int = 0, replace_to: int = 0
 ) -> torch.Tensor:
     """Repeat each request's temperature, top-k or top-p for each of its draft tokens.
@@ -51,6 +51,6 @@ def _for_each_draft(
 
 
 _WARM_UP.set(_warm_up)
-_SAMPLE_TOKENS.set(_sample_sparing_seeds)
-_EXPAND.set(_for_each_draft)
+_SAMPLE_TOKENS.set(_sample_without_prefill_generators)
+_EXPAND.set(_expand_to_draft_tokens)
 speed.install()
