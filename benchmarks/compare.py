@@ -42,7 +42,7 @@ def back_and_forth(items: list[T], turn: int) -> list[T]:
     return items[:: -1 if turn % 2 else 1]
 
 
-async def measure(peer: Peer, tokens: int, seed: int, waves: int = 1, cold: bool = False) -> dict[str, float]:
+async def measure(peer: Peer, tokens: int, seed: int, waves: int, cold: bool) -> dict[str, float]:
     """One round for one peer: start it, load it, stop it."""
     words = random.Random(seed)
     async with launch(peer) as server:
@@ -57,7 +57,7 @@ async def measure(peer: Peer, tokens: int, seed: int, waves: int = 1, cold: bool
     return figures
 
 
-async def measure_paired(peers: list[Peer], tokens: int, rounds: int, waves: int = 1) -> Runs:
+async def measure_paired(peers: list[Peer], tokens: int, rounds: int, waves: int) -> Runs:
     """All peers stay up and take turns with each wave, so that even small differences show through a drift."""
     words = random.Random(0)
     runs: Runs = {peer.name: [{} for _ in range(rounds)] for peer in peers}

@@ -20,9 +20,9 @@ from .client import play
 class Plan:
     model: str
     rounds: int
-    sessions: int = workload.SESSIONS
-    rate: float = workload.RATE
-    seed: int = 0  # Of the first round. Each later round takes the next number.
+    sessions: int
+    rate: float
+    seed: int  # The first round's. Each later round takes the next number.
 
     def __post_init__(self) -> None:
         if self.sessions < len(workload.PARTS):

@@ -60,7 +60,7 @@ class Session:
     turns: list[Turn]
 
 
-def sessions(seed: int, count: int = SESSIONS, rate: float = RATE) -> list[Session]:
+def sessions(seed: int, count: int, rate: float) -> list[Session]:
     """The parts have equal shares of the sessions, in a random order."""
     writer = _Writer(str(seed))
     sources = writer.sources()

@@ -122,7 +122,7 @@ def check_files(names: Collection[str], source: str) -> None:
         raise AdapterError(source, f"has no {WEIGHTS}. Only safetensors are read, as pickled weights can run code")
 
 
-def max_lora_rank(adapters: Iterable[Adapter], open_to_callers: bool = False) -> int:
+def max_lora_rank(adapters: Iterable[Adapter], open_to_callers: bool) -> int:
     """The smallest `max_lora_rank` that fits these adapters, and `DEFAULT_LORA_RANK` if callers may name others."""
     rank = max([DEFAULT_LORA_RANK if open_to_callers else 1, *(adapter.rank for adapter in adapters)])
     return next(limit for limit in RANK_LIMITS if limit >= rank)

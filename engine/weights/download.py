@@ -30,11 +30,7 @@ def is_small_file(name: str, with_code: bool) -> bool:
 
 
 def download(
-    settings: Settings,
-    cache: Path,
-    device: Device | None = None,
-    while_downloading: Callable[[], object] = lambda: None,
-    adapter_only: bool = False,
+    settings: Settings, cache: Path, device: Device | None, while_downloading: Callable[[], object], adapter_only: bool
 ) -> Path:
     """The snapshot of the revision's newest commit. The cache's ref stays on the old one until `set_ref` moves it."""
     name = settings.model_name

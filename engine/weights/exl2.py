@@ -19,7 +19,7 @@ def _unpack(words: NDArray[np.generic], bits: int) -> NDArray[np.uint8]:
     return values
 
 
-def dequantise(parts: Mapping[str, NDArray[np.generic]], outputs: int | None = None) -> NDArray[np.float16]:
+def dequantise(parts: Mapping[str, NDArray[np.generic]], outputs: int | None) -> NDArray[np.float16]:
     """One matrix as (outputs, inputs). `outputs` cuts off the columns that pad it to a multiple of 32."""
     words, order = parts["q_weight"], parts["q_invperm"].astype(np.int64)
     groups = parts["q_groups"].view(np.uint16).reshape(-1, 2).tolist()

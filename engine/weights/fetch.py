@@ -14,9 +14,10 @@ from .adapters import CONFIG, EMBEDDINGS, RANK_LIMITS, Adapter, AdapterError, ma
 from .baking import make_baked_files_readable
 from .cache import cache_roots, cached_folder, has_tokenizer, holds_adapter, remove_dead_downloads, set_ref
 from .download import download
-from .formats import Checkpoint, check_runnable, inspect, language_config
+from .formats import Checkpoint, check_runnable, inspect
 from .hub import configure_hub
 from .selection import with_only_chosen_files
+from .shape import language_config
 
 log = logging.getLogger("spout")
 

@@ -43,4 +43,4 @@ def test_reader_equals_exllamav2():
     tensors["q_perm"] = tensors["q_invperm"].argsort().int()
     scratch, theirs = (torch.empty((512, 256), dtype=torch.half, device="cuda") for _ in range(2))
     extension.exllamav2_ext.reconstruct(extension.make_q_matrix(tensors, scratch), theirs)
-    np.testing.assert_allclose(dequantise(parts), theirs.T.cpu().numpy(), rtol=2e-3, atol=1e-6)
+    np.testing.assert_allclose(dequantise(parts, None), theirs.T.cpu().numpy(), rtol=2e-3, atol=1e-6)

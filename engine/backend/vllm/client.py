@@ -123,7 +123,7 @@ class VllmBackend:
             raise EngineError(f"vLLM ended the request with an {result.outputs[0].finish_reason}.")
         return await asyncio.to_thread(read_logprobs, result.prompt_logprobs, count)
 
-    async def warm_up(self, adapters: Sequence[Adapter] = ()) -> None:
+    async def warm_up(self, adapters: Sequence[Adapter]) -> None:
         for adapter in adapters:
             await self.load_adapter(adapter)
         sampling = Sampling(temperature=0.8, top_p=0.95, top_k=50)  # Each of these has a kernel to compile.

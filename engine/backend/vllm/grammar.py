@@ -44,7 +44,7 @@ class GrammarCompiler:
         self._slots = asyncio.Semaphore(_MAX_CONCURRENT)
         self._results: dict[bytes, Json] = {}
 
-    async def compile(self, constraint: Constraint, answer_prefix: str = "") -> Grammar:
+    async def compile(self, constraint: Constraint, answer_prefix: str) -> Grammar:
         text = json.dumps([constraint.kind, constraint.value, answer_prefix])
         key = sha256(text.encode()).digest()
         result = self._results.pop(key, None) or await self._ask(text) or {"error": _past_limits(constraint)}

@@ -31,7 +31,7 @@ _MISTRAL_ID = re.compile(r"\[CALL_ID\]\w*(?=\[ARGS\])")
 _JSON_STRING = re.compile(r'"(?:[^"\\]++|\\.)*+(?:"|\\?\Z)', re.DOTALL)
 
 
-def find_parser(sample_calls: Sequence[str] | None, tokenizer: Any, setting: str | None = None) -> str | None:
+def find_parser(sample_calls: Sequence[str] | None, tokenizer: Any, setting: str | None) -> str | None:
     """The name of the parser that reads one of a `ChatTemplate`'s `sample_calls` back. It imports only likely ones."""
     if setting:
         _check_registered(setting)

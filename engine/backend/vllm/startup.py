@@ -158,15 +158,14 @@ class Startup:
 
     def _supervise(self, launch: Coroutine[Any, Any, T]) -> T:
         """Wait for the launch, and end it if it stalls or the caller is interrupted."""
-        others, earlier = self._earlier_cores, self._earlier_children
         launching: Future[T] = asyncio.run_coroutine_threadsafe(launch, self._loop)
         detector = StallDetector(self._settings.stall_timeout)
         watching = not spans_hosts(self._settings.engine_args)  # Work on another host can't be seen from here.
         try:
             while not wait([launching], _POLL_SECONDS).done:
-                self._processes |= _vllm_processes() - others
+                self._processes |= _vllm_processes() - self._earlier_cores
                 self.phases.follow(self._log.text())
-                started = set(psutil.Process().children(recursive=True)) - earlier
+                started = set(psutil.Process().children(recursive=True)) - self._earlier_children
                 work = time.clock_gettime(self._loop_clock) + work_done(started)
                 if watching and detector.stalled(work, _POLL_SECONDS):
                     raise TimeoutError(

@@ -52,7 +52,7 @@ def as_json(schema):
 def compile_schema():
     compiler = grammar.GrammarCompiler(smol_tokenizer())
     with asyncio.Runner() as runner:
-        yield lambda schema: runner.run(compiler.compile(as_json(schema))).constraint.value
+        yield lambda schema: runner.run(compiler.compile(as_json(schema), "")).constraint.value
     compiler.close()
 
 
@@ -118,7 +118,7 @@ def answer_with():
     def answer(text, parser="hermes", response_format=None, **fields):
         request = Request("Hi", response_format=response_format, **fields)
         output_format = output_format_for(request, parser, tokenizer)
-        kind, value, _ = runner.run(compiler.compile(output_format.constraint)).constraint
+        kind, value, _ = runner.run(compiler.compile(output_format.constraint, "")).constraint
         compiled = serialize_guidance_grammar(StructuredOutputOptions[kind.upper()], value, True)
         matcher = LLMatcher(tokens, compiled, log_level=0)
         allowed = all(matcher.compute_logit_bias()[id] and matcher.consume_token(id) for id in tokenizer.encode(text))
@@ -198,7 +198,7 @@ def test_the_memory_limit_holds_by_itself(monkeypatch):
     monkeypatch.setattr(grammar, "MAX_GRAMMAR_BYTES", 2**20)
     compiler = grammar.GrammarCompiler(smol_tokenizer())
     with pytest.raises(RequestError, match="past the limits"):
-        asyncio.run(compiler.compile(as_json({"properties": {f"k{n}": NUMBER for n in range(4000)}})))
+        asyncio.run(compiler.compile(as_json({"properties": {f"k{n}": NUMBER for n in range(4000)}}), ""))
     compiler.close()
 
 
@@ -213,18 +213,18 @@ def test_compiling_ends_when_its_caller_leaves_and_the_server_is_replaced_when_i
         return result
 
     async def play():
-        await compiler.compile(as_json(A))
+        await compiler.compile(as_json(A), "")
         server = psutil.Process(compiler._server.pid)
         await until(lambda: not server.children())
         compiling = asyncio.create_task(
-            compiler.compile(as_json({"type": "string", "pattern": "^(((a{1000}){1000}){1000}){99}$"}))
+            compiler.compile(as_json({"type": "string", "pattern": "^(((a{1000}){1000}){1000}){99}$"}), "")
         )
         (child,) = await until(lambda: [child for child in server.children() if child.cpu_times().user > 0.1])
         compiling.cancel()
         await until(lambda: not is_alive(child))
         server.kill()
         await until(lambda: not is_alive(server))
-        assert await compiler.compile(as_json(B))
+        assert await compiler.compile(as_json(B), "")
 
     asyncio.run(play())
     compiler.close()

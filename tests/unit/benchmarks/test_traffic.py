@@ -13,6 +13,7 @@ from benchmarks.load import Timing
 from benchmarks.peers import Peer
 from benchmarks.traffic import figures, run, workload
 from benchmarks.traffic.client import Answer, request_for
+from benchmarks.traffic.workload import RATE, SESSIONS
 from engine import SpoutError
 from engine.request.defaults import build_request
 
@@ -23,7 +24,7 @@ def turns(sessions):
 
 def test_the_workload_is_fixed():
     """A change to the workload makes earlier results incomparable. Measure them again before changing this."""
-    text = json.dumps([asdict(session) for session in workload.sessions(0)])
+    text = json.dumps([asdict(session) for session in workload.sessions(0, SESSIONS, RATE)])
     assert hashlib.sha256(text.encode()).hexdigest()[:12] == "cb5205faa3be"
 
 
@@ -40,13 +41,13 @@ def test_sessions_arrive_in_order_and_share_prefixes():
 
 
 def test_no_round_begins_a_prompt_as_another_does():
-    rounds = [workload.warm_up(), *map(workload.sessions, range(5))]
+    rounds = [workload.warm_up(), *(workload.sessions(seed, SESSIONS, RATE) for seed in range(5))]
     beginnings = [{turn.messages[0]["content"][0] for turn in turns(sessions)} for sessions in rounds]
     assert len(set().union(*beginnings)) == sum(map(len, beginnings))
 
 
 def test_prompts_are_filled_in_and_do_not_repeat_themselves():
-    for turn in turns(workload.sessions(2, 48)):
+    for turn in turns(workload.sessions(2, 48, RATE)):
         text = " ".join(message["content"] for message in turn.messages)
         assert not re.search(r"[{|}]", text)
         words = text.lower().split()
@@ -55,7 +56,7 @@ def test_prompts_are_filled_in_and_do_not_repeat_themselves():
 
 
 def test_every_protocol_gets_the_same_request_and_spout_takes_it():
-    for turn in turns(workload.sessions(0, 4)):
+    for turn in turns(workload.sessions(0, 4, RATE)):
         cog, http, openai = (request_for(turn, protocol, "m")[1] for protocol in ("cog", "http", "openai"))
         fields = cog["input"]
         assert http == fields | {"stream": True}
@@ -104,7 +105,7 @@ def test_the_work_check(prompt, completion, problems):
 @pytest.mark.parametrize("bad", [{"sessions": 3}, {"rate": 0}, {"rate": float("nan")}, {"rounds": 0}])
 def test_bad_plans(bad):
     with pytest.raises(SpoutError, match=f"--{next(iter(bad))} must be"):
-        replace(run.Plan("m", 1), **bad)
+        replace(run.Plan("m", 1, SESSIONS, RATE, 0), **bad)
 
 
 class Mock:
@@ -151,7 +152,7 @@ def bench(tmp_path, monkeypatch):
             protocol = name if name in ("cog", "http") else "openai"
             peers.append(Peer(name, protocol, url=f"http://127.0.0.1:{servers[-1].port}"))
         try:
-            await run.main(peers, run.Plan("m", rounds=2, sessions=4, rate=1000), tmp_path)
+            await run.main(peers, run.Plan("m", rounds=2, sessions=4, rate=1000, seed=0), tmp_path)
         finally:
             for server in servers:
                 await server.close()
