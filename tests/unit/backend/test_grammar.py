@@ -224,7 +224,8 @@ def test_compiling_ends_when_its_caller_leaves_and_the_server_is_replaced_when_i
         await until(lambda: not is_alive(child))
         server.kill()
         await until(lambda: not is_alive(server))
-        assert await compiler.compile(as_json(B), "")
+        compiled = await compiler.compile(as_json(B), "")
+        assert json.loads(compiled.constraint.value)["properties"] == B["properties"]
 
     asyncio.run(play())
     compiler.close()
