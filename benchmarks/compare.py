@@ -18,7 +18,7 @@ T = TypeVar("T")
 Runs = dict[str, list[dict[str, float]]]  # For each peer, the figures of each round.
 
 STREAMS = (1, 8, 32)
-_LONE_WAVES = 5  # A lone request is short, and so at the mercy of a moment.
+_SINGLE_STREAM_WAVES = 5  # A single request is short, so its timing is noisy and needs more repeats.
 _WORDS = "river stone market winter garden letter window harbour forest engine doctor music bridge island paper city"
 
 
@@ -38,11 +38,11 @@ def _latencies(timings: list[Timing], streams: int) -> dict[str, float]:
 
 
 def back_and_forth(items: list[T], turn: int) -> list[T]:
-    """The order of a turn, such that a drift in the machine's speed favours nobody."""
+    """Reverse the order on odd turns, so that a drift in the machine's speed favours no peer."""
     return items[:: -1 if turn % 2 else 1]
 
 
-async def measure(peer: Peer, tokens: int, seed: int, waves: int = 1, cold: bool = False) -> dict[str, float]:
+async def measure(peer: Peer, tokens: int, seed: int, waves: int, cold: bool) -> dict[str, float]:
     """One round for one peer: start it, load it, stop it."""
     words = random.Random(seed)
     async with launch(peer) as server:
@@ -57,7 +57,7 @@ async def measure(peer: Peer, tokens: int, seed: int, waves: int = 1, cold: bool
     return figures
 
 
-async def measure_paired(peers: list[Peer], tokens: int, rounds: int, waves: int = 1) -> Runs:
+async def measure_paired(peers: list[Peer], tokens: int, rounds: int, waves: int) -> Runs:
     """All peers stay up and take turns with each wave, so that even small differences show through a drift."""
     words = random.Random(0)
     runs: Runs = {peer.name: [{} for _ in range(rounds)] for peer in peers}
@@ -80,7 +80,7 @@ async def _load(
 ) -> dict[str, dict[str, float]]:
     waves: dict[str, list[list[Timing]]] = {server.peer.name: [] for server in servers}
     before = {server.peer.name: server.cpu_seconds() for server in servers}
-    for turn in range(max(count, _LONE_WAVES) if streams == 1 else count):
+    for turn in range(max(count, _SINGLE_STREAM_WAVES) if streams == 1 else count):
         prompts = [random_prompt(words) for _ in range(streams)]
         for server in back_and_forth(servers, turn):
             waves[server.peer.name].append(await asyncio.gather(*(ask(server, prompt, tokens) for prompt in prompts)))

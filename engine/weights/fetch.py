@@ -14,14 +14,15 @@ from .adapters import CONFIG, EMBEDDINGS, RANK_LIMITS, Adapter, AdapterError, ma
 from .baking import make_baked_files_readable
 from .cache import cache_roots, cached_folder, has_tokenizer, holds_adapter, remove_dead_downloads, set_ref
 from .download import download
-from .formats import Checkpoint, check_runnable, inspect, language_config
+from .formats import Checkpoint, check_runnable, inspect
 from .hub import configure_hub
 from .selection import with_only_chosen_files
+from .shape import language_config
 
 log = logging.getLogger("spout")
 
-# Each place in a batch reserves an adapter's worth of the GPU's memory.
-_MOST_LORAS, _CALLERS_LORAS = 8, 4
+# vLLM reserves GPU memory for each LoRA slot, so `max_loras` is capped. Callers' adapters get a few of the slots.
+_MAX_LORAS, _CALLER_SLOTS = 8, 4
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,7 +32,7 @@ class Prepared(Checkpoint):
     tokenizer: Path
     """The folder of the tokenizer to use: the default adapter's, if that has one."""
     draft: Checkpoint | None = None
-    """The model that guesses tokens, for speculation."""
+    """The draft model for speculative decoding."""
     adapters: dict[str, Adapter] = field(default_factory=dict)
     default_adapter: Adapter | None = None
     """The adapter that the model's name stands for. It is in `adapters` too."""
@@ -50,7 +51,7 @@ def prepare(
 ) -> Prepared:
     """A whole cached copy is used without asking the Hub, unless `refresh` is set."""
     configure_hub()
-    # A refresh is asked to fill this very cache, so it must fail where that is read-only.
+    # `spout fetch` must fill the configured cache, so it fails on a read-only one instead of using the spare.
     roots = [settings.hub_cache] if refresh else cache_roots(settings.hub_cache)
     fetcher = _Fetcher(roots, device, refresh, while_downloading)
     try:
@@ -103,7 +104,7 @@ class _Fetcher:
 
     def move_refs(self) -> None:
         """Call once every part is whole and checked. Until then, a start finds the old commits of them all."""
-        for snapshot, revision in reversed(self._downloaded):  # A base comes before the adapter that needs it.
+        for snapshot, revision in reversed(self._downloaded):  # A base's ref moves before its adapter's.
             set_ref(snapshot, revision)
 
 
@@ -140,7 +141,7 @@ def _prepare(settings: Settings, fetcher: _Fetcher) -> Prepared:
     base = AdapterBase(settings.model_name, checkpoint, tokenizer, adapts_embeddings)
     for adapter in adapters.values():
         base.check(adapter)
-        if other := base.other_base(adapter):  # The deployment chose the pair, and names can mislead.
+        if other := base.other_base(adapter):  # Only a warning, as the check goes by names, which can mislead.
             log.warning("The adapter %s was trained on %s, and runs on %s.", adapter.name, other, base.name)
     return Prepared(
         **vars(checkpoint),
@@ -151,7 +152,7 @@ def _prepare(settings: Settings, fetcher: _Fetcher) -> Prepared:
         base=base,
         max_lora_rank=rank_limit or max_lora_rank(adapters.values(), bool(lora_sources)),
         max_loras=settings.engine_args.get("max_loras")
-        or min(_MOST_LORAS, len(adapters) + _CALLERS_LORAS * bool(lora_sources)),
+        or min(_MAX_LORAS, len(adapters) + _CALLER_SLOTS * bool(lora_sources)),
     )
 
 
@@ -189,7 +190,7 @@ def _base_settings(settings: Settings, adapter: Adapter, override: str | None) -
 
 @contextmanager
 def _as_base_of(adapter: Adapter) -> Iterator[None]:
-    """The user may never have typed the name that an error is about."""
+    """Say that an error is about the adapter's base, whose name the user may never have typed."""
     try:
         yield
     except SetupError as error:

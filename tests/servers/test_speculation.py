@@ -13,7 +13,7 @@ from tests.support.runners import offline_cog
 
 pytestmark = pytest.mark.small_model
 VERSE = "The keeper climbed the stairs, cleaned the great lens, and lit the lamp at dusk.\n"
-# Its first guesses are wrong, and the later ones right.
+# The first draft tokens for this prompt are rejected, and the later ones accepted.
 COPY = RAW | {"prompt": f"{VERSE * 3}The keeper fed the cat.\nThe keeper", "temperature": 0, "max_new_tokens": 24}
 SAMPLED = COPY | {"temperature": 1.5, "min_tokens": 24, "seed": 7}
 (CAT,) = models.smol_tokenizer().encode(" cat")
@@ -35,14 +35,14 @@ def metric(server, name):
 
 
 @pytest.fixture(scope="module")
-def unguessed():
+def baseline():
     with Engine(**models.SETTINGS, speculation="off") as engine:
         return together(lambda fields: engine.generate(Request(**fields)).text, FIELDS)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("speculation", ["ngram", models.SETTINGS["model"]], ids=["ngram", "draft"])
-def test_every_answer_is_the_one_without_speculation(speculation, unguessed):
+def test_every_answer_is_the_one_without_speculation(speculation, baseline):
     with Server("serve", "--port", "0", speculation=speculation) as server:
 
         def answer(fields):
@@ -50,9 +50,9 @@ def test_every_answer_is_the_one_without_speculation(speculation, unguessed):
 
         assert_greedy(answer(COPY), COPY)
         assert metric(server, "num_accepted_tokens") > 10
-        assert [together(answer, [COPY, fields]) for fields in FIELDS] == [[unguessed[0], text] for text in unguessed]
-        assert together(answer, FIELDS * 2) == unguessed * 2
-    assert len(set(unguessed)) > 10
+        assert [together(answer, [COPY, fields]) for fields in FIELDS] == [[baseline[0], text] for text in baseline]
+        assert together(answer, FIELDS * 2) == baseline * 2
+    assert len(set(baseline)) > 10
 
 
 COUNT = COPY | {"prompt": "one two three four five, one two three four five, one", "max_new_tokens": 5}

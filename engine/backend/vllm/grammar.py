@@ -1,4 +1,4 @@
-"""Compiles each new grammar in a process of its own, so that vLLM's core only meets those that are cheap."""
+"""Compiles each new grammar in a subprocess first, so that an expensive one can't stall vLLM's core."""
 
 import asyncio
 import json
@@ -15,10 +15,10 @@ from ...request.types import Json
 from ..protocol import Constraint, Grammar
 
 _SERVER = Path(__file__).with_name("grammar_server")
-_AT_ONCE = 8
-_REMEMBERED = 256
+_MAX_CONCURRENT = 8
+_CACHE_SIZE = 256
 # The keywords that can make a grammar large, to name when one is past the limits.
-_COSTLY = (
+_COSTLY_KEYWORDS = (
     "pattern",
     "patternProperties",
     "allOf",
@@ -41,15 +41,15 @@ class GrammarCompiler:
         self._server: subprocess.Popen[bytes] | None = None
         self._jobs: socket.socket | None = None
         self._starting = asyncio.Lock()
-        self._places = asyncio.Semaphore(_AT_ONCE)
+        self._slots = asyncio.Semaphore(_MAX_CONCURRENT)
         self._results: dict[bytes, Json] = {}
 
-    async def compile(self, constraint: Constraint, answer_prefix: str = "") -> Grammar:
+    async def compile(self, constraint: Constraint, answer_prefix: str) -> Grammar:
         text = json.dumps([constraint.kind, constraint.value, answer_prefix])
         key = sha256(text.encode()).digest()
         result = self._results.pop(key, None) or await self._ask(text) or {"error": _past_limits(constraint)}
         self._results[key] = result
-        if len(self._results) > _REMEMBERED:
+        if len(self._results) > _CACHE_SIZE:
             del self._results[next(iter(self._results))]
         if "error" in result:
             raise RequestError(result.get("field", constraint.field), result["error"])
@@ -62,8 +62,8 @@ class GrammarCompiler:
             self._server.wait()
 
     async def _ask(self, text: str) -> Json | None:
-        """There is no reply if a limit ended the process."""
-        async with self._places:
+        """Send a grammar to the server. Returns None if the limit on time or memory killed its process."""
+        async with self._slots:
             ours, theirs = socket.socketpair()
             with ours:  # Closing it ends the compiling process, as when the caller leaves.
                 with theirs:
@@ -101,7 +101,7 @@ class GrammarCompiler:
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,  # Rust reports each process that reaches its memory limit.
                 pass_fds=[theirs.fileno()],
-                start_new_session=True,  # Ctrl-C is not for it. It ends when its socket closes.
+                start_new_session=True,  # Keeps Ctrl-C from reaching the server, which exits when its socket closes.
             )
         self._jobs, self._server = jobs, server
         assert server.stdin
@@ -114,5 +114,5 @@ def _past_limits(constraint: Constraint) -> str:
     if constraint.kind in ("regex", "choice"):
         return f"has a grammar that is past the limits of {limits}"
     text = json.dumps(constraint.value)
-    keywords = ", ".join([keyword for keyword in _COSTLY if f'"{keyword}":' in text][:3]) or "nesting"
+    keywords = ", ".join([keyword for keyword in _COSTLY_KEYWORDS if f'"{keyword}":' in text][:3]) or "nesting"
     return f"has a schema whose grammar is past the limits of {limits}. Simplify its {keywords}"

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from engine.backend.vllm.sampling.batch import BatchSampler, Layout
-from engine.backend.vllm.sampling.dry import MOST_PENALTY
+from engine.backend.vllm.sampling.dry import MAX_PENALTY
 from engine.backend.vllm.sampling.options import Sample, SamplerOptions, StepPlan
 
 SIZE = 12
@@ -38,7 +38,7 @@ def plain_dry(logits, tokens, multiplier, base, allowed, breakers):
         while length < index and tokens[index - 1 - length] == tokens[-1 - length] not in breakers:
             length += 1
         if length >= allowed and token not in breakers:
-            penalty = min(MOST_PENALTY, multiplier * base ** (length - allowed))
+            penalty = min(MAX_PENALTY, multiplier * base ** (length - allowed))
             result[token] = min(result[token], logits[token] - penalty)
     return result
 
@@ -80,7 +80,7 @@ def test_dry_in_a_batch_that_changes(seed):
 def test_dry_stays_finite_after_a_long_repeat():
     batch = BatchSampler(SIZE, CPU, top_k_only)
     batch.begin(StepPlan([Sample("a", 0, None, SamplerOptions(dry=(0.8, 1.75, 2)), [3] * 8000)]), ())
-    assert batch.process(torch.zeros(1, SIZE), Layout("a", CPU))[0].tolist() == [0, 0, 0, -MOST_PENALTY] + [0] * 8
+    assert batch.process(torch.zeros(1, SIZE), Layout("a", CPU))[0].tolist() == [0, 0, 0, -MAX_PENALTY] + [0] * 8
 
 
 def plain_xtc(logits, temperature, top_k, min_p, threshold):
@@ -127,7 +127,7 @@ def test_a_mix_is_blended_in_float32_and_keeps_a_grammars_mask(alpha):
     logits[4, :3] = -math.inf
     batch = BatchSampler(SIZE, CPU, top_k_only)
     batch.begin(StepPlan([Sample("a", 0, "b", SamplerOptions(alpha=alpha))]), ())
-    layout = Layout("bxa", CPU, torch.tensor([0, 0, 1, 2, 0]))  # x has two drafts.
+    layout = Layout("bxa", CPU, torch.tensor([0, 0, 1, 2, 0]))  # x has two draft tokens.
     mixed, rows = batch.mix(logits, layout), logits.double().log_softmax(-1)
     assert torch.allclose(mixed[4, 3:].double(), ((1 - alpha) * rows[4] + alpha * rows[0])[3:], atol=1e-4)
     assert mixed[4, :3].tolist() == [-math.inf] * 3 and mixed[:4].equal(logits[:4].float())

@@ -16,7 +16,7 @@ from llguidance import LLMatcher, LLTokenizer, grammar_from
 from rewrite import for_llguidance  # type: ignore[import-not-found]
 
 # Validating takes about 1 ms for each keyword, and is only for a better message.
-_WORTH_VALIDATING = 4096
+_MAX_VALIDATED_CHARS = 4096
 
 
 def serve(jobs: socket.socket, setup: dict[str, Any]) -> None:
@@ -33,7 +33,7 @@ def serve(jobs: socket.socket, setup: dict[str, Any]) -> None:
 
 
 def answer(caller: socket.socket, tokenizer: LLTokenizer, added: dict[str, int], seconds: float, memory: int) -> None:
-    """Each limit is a signal or a failed allocation that ends this process, so it holds inside Rust code too."""
+    """Compile one grammar. The kernel enforces the limits by ending this process, so they hold inside Rust code too."""
     kind, value, prefix = json.loads(caller.makefile("rb").readline())
     fcntl.fcntl(caller, fcntl.F_SETOWN, os.getpid())
     fcntl.fcntl(caller, fcntl.F_SETFL, os.O_ASYNC)  # SIGIO comes when the caller closes its end.
@@ -63,7 +63,7 @@ def compile_branches(branches: list[dict[str, Any]], added: dict[str, int], toke
 
 
 def compile_grammar(kind: str, value: Any, prefix: str, tokenizer: LLTokenizer) -> dict[str, Any]:
-    """The value as vLLM is to get it, and the prefix's tokens if a match can begin with it."""
+    """Returns an error, or the value to give vLLM and the prefix's tokens if a match can begin with the prefix."""
     text = value if kind in ("regex", "grammar") else json.dumps(value)
     try:
         if kind == "json":
@@ -87,7 +87,7 @@ def one_line(error: str) -> str:
 
 
 def explain(error: str, text: str) -> str:
-    if len(text) <= _WORTH_VALIDATING:
+    if len(text) <= _MAX_VALIDATED_CHARS:
         invalid = [problem for draft in (Draft202012Validator, Draft7Validator) if (problem := validate(draft, text))]
         if len(invalid) == 2:
             return f"is not a valid JSON Schema at {invalid[0].json_path}: {invalid[0].message[:200]}"
