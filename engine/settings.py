@@ -13,7 +13,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field, SecretStr, ValidationError, field_validator
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
-from .request.defaults import DEFAULTABLE, check_defaults, from_text
+from .request.defaults import DEFAULTABLE, check_defaults, from_text, merge_fields
 from .request.errors import RequestError, SetupError
 from .request.fields import ALIASES, Request
 from .request.limits import parse_json
@@ -170,22 +170,18 @@ class Settings(BaseSettings):
 
 
 def _gather_defaults(given: Any, fields: dict[str, Any]) -> dict[str, Any]:
-    """Arguments come before variables, and in each a field's own name comes before `defaults`."""
+    """Arguments win over variables. Within each, `temperature` wins over the temperature inside `defaults`."""
     variables = {name.lower().removeprefix("spout_"): text for name, text in _variables().items() if text}
     try:
         named = {name: from_text(name, variables[name]) for name in [*DEFAULTABLE, *ALIASES] if name in variables}
-        layers = [variables.get("defaults"), named, given, fields]
-        gathered: dict[str, Any] = {}
-        for layer in filter(None, layers):
-            layer = parse_json(layer, "defaults") if isinstance(layer, str) else layer
-            if not isinstance(layer, dict):
-                raise RequestError("defaults", "should be a JSON object")
-            layer = {name: value for name, value in layer.items() if value is not None}
-            replaced = {ALIASES.get(name, name) for name in layer}
-            gathered = {
-                name: value for name, value in gathered.items() if ALIASES.get(name, name) not in replaced
-            } | layer
-        return check_defaults(gathered)
+        layers = [
+            parse_json(layer, "defaults") if isinstance(layer, str) else layer
+            for layer in (fields, given, named, variables.get("defaults"))
+            if layer
+        ]
+        if not all(isinstance(layer, dict) for layer in layers):
+            raise RequestError("defaults", "should be a JSON object")
+        return check_defaults(merge_fields(*layers))
     except RequestError as error:
         name, *path = error.field.split(".")
         raise SetupError(f"{'.'.join([f'SPOUT_{name.upper()}', *path])}: {error.problem}") from None

@@ -1,4 +1,4 @@
-"""Request fields that are typed as text, and a deployment's defaults for them."""
+"""Where a request's unset fields get their values, and how a field is read from text."""
 
 import re
 from collections.abc import Mapping
@@ -7,7 +7,7 @@ from types import UnionType
 from typing import Any, Union, get_args, get_origin
 
 from .errors import RequestError
-from .fields import ALIASES, THINKING_SWITCHES, Request, with_defaults
+from .fields import ALIASES, THINKING_SWITCHES, Request
 from .limits import parse_json
 from .types import Json
 
@@ -22,10 +22,10 @@ STRING_LISTS = ("stop", "choices", "banned_strings", "dry_sequence_breakers", "i
 JSON_FIELDS = [
     name for name, field in Request.model_fields.items() if _takes_json(field.annotation) and name not in STRING_LISTS
 ]
-# These are what a caller asks. The others say how to answer, and so can have a deployment's default.
+# These fields hold the caller's question. The others say how to answer, and so can have a deployment's default.
 _CONTENT = ("prompt", "messages", "prompt_token_ids", "images")
 DEFAULTABLE = [name for name in Request.model_fields if name not in _CONTENT]
-# A request that sets one field of a group has decided them all.
+# A request that sets one field of a group gets no default for the others, which would change what it asked for.
 _GROUPS = (("response_format", "regex", "choices"), ("tools", "regex", "choices"), ("mix_prompt", "mix_system_prompt"))
 
 
@@ -37,30 +37,49 @@ def from_text(name: str, text: str) -> Any:
 
 
 def check_defaults(defaults: Mapping[str, Any]) -> Json:
-    """The same defaults as plain JSON, under their own names. Raises `RequestError` if no request could have them."""
+    """The same defaults as plain JSON, with aliases resolved. Raises `RequestError` if no request could have them."""
     if content := [name for name in _CONTENT if name in defaults]:
         raise RequestError(content[0], "is each caller's own, and can't have a default")
-    stand_ins = {"mix_prompt": "-"} if "mix_alpha" in defaults else {}
+    placeholders = {"mix_prompt": "-"} if "mix_alpha" in defaults else {}
     names = {ALIASES.get(name, name) for name, value in defaults.items() if value is not None}
-    return Request("-", **stand_ins | dict(defaults)).model_dump(mode="json", include=names, exclude_none=True)
+    return Request("-", **placeholders | dict(defaults)).model_dump(mode="json", include=names, exclude_none=True)
+
+
+def merge_fields(*layers: Mapping[str, Any]) -> Json:
+    """Take each field from the first layer that sets it, under its name or an alias. `None` counts as unset."""
+    merged: Json = {}
+    for layer in layers:
+        taken = {ALIASES.get(name, name) for name in merged}
+        merged |= {
+            name: value for name, value in layer.items() if value is not None and ALIASES.get(name, name) not in taken
+        }
+    return merged
+
+
+def merge_defaults(deployment: Mapping[str, Any], route: Mapping[str, Any] = {}) -> Json:
+    """The order of defaults. A caller's own fields come before all of these, and `Request`'s defaults after them."""
+    return merge_fields(deployment, route)
 
 
 def build_request(fields: Mapping[str, Any], deployment: Mapping[str, Any], route: Mapping[str, Any] = {}) -> Request:
-    """A caller's fields come first, then the deployment's defaults, then those of the route."""
-    # These have to be there when the caller's fields are checked.
-    early = {name: deployment[name] for name in ("max_new_tokens", *route) if name in deployment}
-    if "prompt_template" in route:  # A route that continues raw text stays one.
-        early.pop("prompt_template", None)
+    """A request with a caller's fields, and with `merge_defaults` for those that the caller left unset."""
+    defaults = merge_defaults(deployment, route)
+    # These defaults go in with the caller's fields. Otherwise a valid `min_tokens` or `mix_alpha` could be refused.
+    needed = [*route, "max_new_tokens"]
     if fields.get("mix_alpha") is not None and fields.get("mix_prompt") is fields.get("mix_system_prompt") is None:
-        early |= {name: deployment[name] for name in ("mix_prompt", "mix_system_prompt") if name in deployment}
-    return apply_defaults(with_defaults(fields, {**route, **early}), deployment)
+        needed += ["mix_prompt", "mix_system_prompt"]
+    early = {name: defaults.get(name) for name in needed}
+    if "prompt_template" in route:  # A deployment's template would wrap the text that a raw route has to continue.
+        early["prompt_template"] = route["prompt_template"]
+    return apply_defaults(Request(**merge_fields(fields, early)), deployment)
 
 
-def apply_defaults(request: Request, defaults: Mapping[str, Any]) -> Request:
-    """Fill in the fields that the request left unset, but for those that can't go with its own."""
-    if defaults and request._defaults is not defaults:  # A front end has done it in a thread, and the engine needn't.
+def apply_defaults(request: Request, deployment: Mapping[str, Any]) -> Request:
+    """Fill in the fields that the request left unset. A default that conflicts with its own fields is skipped."""
+    # A front end applies them in a thread. Validating a large request again would block the engine's event loop.
+    if request._defaults is not deployment and (defaults := merge_defaults(deployment)):
         request = _fill(request, defaults).model_copy()
-        request._defaults = defaults
+        request._defaults = deployment
     return request
 
 
@@ -75,7 +94,7 @@ def _fill(request: Request, defaults: Mapping[str, Any]) -> Request:
         return request
     with suppress(RequestError):
         return request.updated(**wanted)
-    for _ in range(2):  # One default can need another, as `min_tokens` does `max_new_tokens`.
+    for _ in range(2):  # A default such as `min_tokens` may be valid only once `max_new_tokens` has been applied.
         for name in list(wanted):
             with suppress(RequestError):
                 request = request.updated(**{name: wanted[name]})

@@ -342,10 +342,3 @@ def _resolve_aliases(fields: Json) -> dict[str, str]:
             raise RequestError(alias, f"differs from {spelling.get(name, name)}; give only one of them")
         fields[name], spelling[name] = value, alias
     return spelling
-
-
-def with_defaults(fields: Mapping[str, Any], defaults: Mapping[str, Any]) -> Request:
-    """Build a request for a front end that has defaults of its own, which aliases override too."""
-    given = {name: value for name, value in fields.items() if value is not None}
-    named = {ALIASES.get(name, name) for name in given}
-    return Request(**given, **{name: value for name, value in defaults.items() if ALIASES.get(name, name) not in named})

@@ -7,6 +7,7 @@ from fastapi.responses import RedirectResponse, Response
 from starlette.types import Scope
 
 from ....core import Engine
+from ....request.defaults import merge_defaults
 from ....request.fields import Request
 from ....request.types import Json
 from ..exchange import MakeExchange, json_response
@@ -83,10 +84,9 @@ def add_routes(app: fastapi.FastAPI, engine: Engine, exchange: MakeExchange) -> 
         return json_response({"bytes": list(engine.info.token_bytes(token))})
 
 
-def _fields(app: fastapi.FastAPI, defaults: Json) -> Json:
+def _fields(app: fastapi.FastAPI, deployment: Json) -> Json:
     """The JSON Schema of each of `Request`'s fields, with the default that /generate/ gives it on this deployment."""
     body = app.openapi()["paths"]["/generate/"]["post"]["requestBody"]["content"]["application/json"]["schema"]
-    return {
-        name: schema | {"default": defaults.get(name, body["properties"][name].get("default"))}
-        for name, schema in Request.model_json_schema()["properties"].items()
-    }
+    defaults = merge_defaults(deployment, {name: schema.get("default") for name, schema in body["properties"].items()})
+    fields = Request.model_json_schema()["properties"]
+    return {name: schema | {"default": defaults.get(name)} for name, schema in fields.items()}
