@@ -1,7 +1,7 @@
 """Spout as a Cog model. `python predict.py` runs one example.
 
-Cog reads this file without running it, and drops whatever isn't a plain literal. So the defaults
-and limits of engine/request/fields.py are spelt out again here, and a test keeps the two in step.
+Cog reads this file without running it, and drops whatever isn't a plain literal. So the inputs
+that engine/frontends/cog/inputs.py derives from `Request` are spelt out here, and a test compares the two.
 In a union, the list comes first, because `cog predict -i` reads a value as the first type.
 """
 

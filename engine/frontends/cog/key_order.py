@@ -7,6 +7,7 @@ from typing import Any
 
 from ...request.limits import check_size, parse_json
 from ...request.types import Json
+from .inputs import ORDERED_INPUTS
 
 # As OpenAI's examples, and so most training data, have them.
 _USUAL = ("type", "title", "description", "enum", "items", "properties", "required", "additionalProperties")
@@ -15,7 +16,7 @@ _DATA = ("const", "default", "enum", "examples")
 
 def restore_key_order(fields: Json) -> None:
     """JSON that is sent as text keeps its order. An object gets the order that it most likely had."""
-    for name in ("tools", "response_format"):
+    for name in ORDERED_INPUTS:
         if isinstance(value := fields.get(name), str):
             fields[name] = parse_json(value, name) if value else None
         else:

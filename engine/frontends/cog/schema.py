@@ -73,10 +73,6 @@ class _Source:
         raise ValueError(f"Cog can't read {ast.unparse(node) if node else '**'}")
 
 
-def predict_method(path: Path) -> ast.AsyncFunctionDef:
-    return _Source(path).predict
-
-
 def max_concurrency(path: Path) -> int | None:
     """The number in `@cog.concurrent(max=...)`, which `cog build` gives to the image's server."""
     source = _Source(path)
@@ -116,21 +112,19 @@ def _keywords(source: _Source, default: ast.expr | None) -> Json:
         raise ValueError(f"Cog reads no {unknown[0] or '**'} in Input(...)")
     named = ("default", "description", "choices")  # Only these can be the name of a constant.
     return {
-        _KEYWORDS[keyword.arg or ""]: (source.resolve if keyword.arg in named else source.literal)(keyword.value)
+        str(keyword.arg): (source.resolve if keyword.arg in named else source.literal)(keyword.value)
         for keyword in default.keywords
     }
 
 
-def _input(source: _Source, argument: ast.arg, default: ast.expr | None, enums: Json) -> Json:
-    """An input with choices refers to a schema of its own, which is added to `enums`."""
-    if not argument.annotation:
-        raise ValueError("it needs a type")
-    name, kinds = argument.arg, _alternatives(argument.annotation)
+def input_schema(name: str, annotation: ast.expr, keywords: Json, enums: Json) -> Json:
+    """`keywords` are those of Cog's `Input`. An input with choices gets a schema of its own, added to `enums`."""
+    kinds = _alternatives(annotation)
     nullable = {"nullable": True} if None in kinds else {}
     types: list[Json] = [kind | nullable for kind in kinds if kind]
     if not types:
         raise ValueError("it needs a type beside None")
-    keywords = _keywords(source, default)
+    keywords = {_KEYWORDS[keyword]: value for keyword, value in keywords.items()}
     if not nullable and keywords.get("default") is None:
         keywords.pop("default", None)
     if len(types) > 1 and keywords.keys() & {"choices", "minimum", "maximum", "minLength", "maxLength", "pattern"}:
@@ -216,7 +210,10 @@ def openapi_schema(path: Path) -> Json:
     enums: Json = {}
     for order, (argument, default) in enumerate(zip(signature.args[1:], defaults[1:], strict=True)):
         try:
-            inputs[argument.arg] = _input(source, argument, default, enums) | {"x-order": order}
+            if not argument.annotation:
+                raise ValueError("it needs a type")
+            schema = input_schema(argument.arg, argument.annotation, _keywords(source, default), enums)
+            inputs[argument.arg] = schema | {"x-order": order}
         except ValueError as error:
             raise SetupError(f"{path}: {argument.arg} must use plain types and literals: {error}") from None
     predict = _operation(

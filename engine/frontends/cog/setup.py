@@ -13,7 +13,7 @@ import coglet
 from cog.input import FieldInfo
 
 from ...core import Engine, MakeEngine
-from ...request.defaults import DEFAULTABLE, JSON_FIELDS, from_text
+from ...request.defaults import DEFAULTABLE, JSON_FIELDS, from_text, merge_defaults
 from ...request.errors import EngineError
 from ...request.fields import ALIASES
 from ...request.types import Json
@@ -24,7 +24,7 @@ from .. import request_log
 from ..lifecycle import show_progress
 from .cancel import keep_early_cancels
 from .files import guard_image_urls
-from .translation import input_default
+from .inputs import INPUTS
 
 _SERVERS_STDERR = 101  # The descriptor at which coglet 0.23's worker keeps it.
 
@@ -85,15 +85,18 @@ def edited_defaults(predict: Callable[..., Any]) -> Json:
     return {
         ALIASES.get(name, name): from_text(name, value) if isinstance(value, str) and name in JSON_FIELDS else value
         for name, value in _literals(predict).items()
-        if name in (*DEFAULTABLE, *ALIASES) and value not in (None, input_default(name, {}))
+        if name in (*DEFAULTABLE, *ALIASES) and value not in (None, INPUTS[name].default)
     }
 
 
-def _use_defaults(predict: Any, defaults: Json) -> None:
-    """Cog leaves an omitted input to Python's defaults. A caller who sends the built-in value then still gets it."""
-    values = {
-        name: None if name in ALIASES else defaults.get(name, value) for name, value in _literals(predict).items()
-    }
+def _use_defaults(predict: Any, deployment: Json) -> None:
+    """Put the deployment's defaults into the signature of `predict`, where Cog looks for an input that was omitted.
+
+    Otherwise an omitted input couldn't be told from one that a caller set to the literal in predict.py.
+    """
+    literals = _literals(predict)
+    defaults = merge_defaults(deployment, literals)
+    values = {name: None if name in ALIASES else defaults.get(name) for name in literals}
     keyword_only = predict.__kwdefaults__ or {}
     predict.__defaults__ = tuple(value for name, value in values.items() if name not in keyword_only)
     predict.__kwdefaults__ = {name: values[name] for name in keyword_only} or None

@@ -4,23 +4,21 @@ Cog's server and `spout serve` share this, so it must not import the `cog` packa
 """
 
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import asdict
-from typing import Any
 
 from ...request.defaults import build_request
 from ...request.errors import SpoutError
-from ...request.fields import Request
 from ...request.outputs import Chunk, ThinkTags
 from ...request.types import Json
 from ...runtime.stream import join
 from ...settings import Settings
 from ..apis.openai.shapes import Reply
+from .inputs import input_defaults
 from .key_order import restore_key_order
 
 # Coglet passes only a few thousand chunks a second, and sends a webhook for each.
 INTERVAL = 0.05
-_BUILT_IN = {name: field.default for name, field in Request.model_fields.items() if not isinstance(field.default, list)}
 _REPLICATE_METRICS = {
     "input_token_count": "prompt_tokens",
     "token_input_count": "prompt_tokens",
@@ -29,17 +27,14 @@ _REPLICATE_METRICS = {
 }
 
 
-def input_default(name: str, defaults: Mapping[str, Any]) -> Any:
-    """The deployment's default, or else the built-in one. Cog takes no list as a built-in default."""
-    return defaults.get(name, _BUILT_IN.get(name))
-
-
 class Translation:
     """One prediction. Bad inputs raise `RequestError`."""
 
     def __init__(self, inputs: Json, settings: Settings, record_metric: Callable[[str, object], object]) -> None:
-        # Replicate's form sends every default. Those must give way to an alias, or to a field that they can't go with.
-        fields = {name: value for name, value in inputs.items() if value != input_default(name, settings.defaults)}
+        # Replicate's form sends every default. Kept as the caller's own, they would conflict with an alias such as
+        # `max_tokens`, or with another field that the caller did set.
+        defaults = input_defaults(settings.defaults)
+        fields = {name: value for name, value in inputs.items() if value != defaults.get(name)}
         self._openai_stream = fields.pop("stream", None)
         restore_key_order(fields)
         self.request = build_request(fields, settings.defaults)

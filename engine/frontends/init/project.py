@@ -9,10 +9,11 @@ from typing import Any
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
 from ...request.types import Json
+from ..cog.inputs import INPUTS
 from .advice import Advice
 from .deployment import Deployment
 from .folder import IGNORED
-from .inputs import EVERY, USUAL, parameter, write_inputs
+from .inputs import USUAL, parameter, write_inputs
 from .literals import python_literal
 from .release import PLUGINS, parse_pins, plugin_requirement
 from .requirements import VENDOR, pinned_requirements
@@ -55,7 +56,7 @@ def project_files(title: str, deployment: Deployment, advice: Advice, wheel: str
         "settings": python_literal(deployment.values | inputs.hidden),
         "concurrency": settings.max_concurrency,
         "inputs": inputs,
-        "other_inputs": [parameter(name) for name in EVERY if name not in left_out],
+        "other_inputs": [parameter(name) for name in INPUTS if name not in left_out],
         "advice": advice,
         "fetch": _fetch_command(deployment.values),
         "cache_dir": deployment.values.get("cache_dir"),

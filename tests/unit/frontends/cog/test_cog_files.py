@@ -1,6 +1,8 @@
 import ast
 import json
 import re
+import subprocess
+import sys
 import tomllib
 
 import jsonschema
@@ -8,41 +10,45 @@ import pytest
 import yaml
 
 from engine import Request, Settings
-from engine.frontends.cog.schema import openapi_schema, predict_method
+from engine.frontends.cog import inputs
+from engine.frontends.cog.schema import openapi_schema
 from engine.request.fields import ALIASES
 from tests.support.models import ROOT, SHARED
 
 PREDICT = ROOT / "predict.py"
 INPUTS = openapi_schema(PREDICT)["components"]["schemas"]["Input"]["properties"]
+(METHOD,) = [node for node in ast.walk(ast.parse(PREDICT.read_text())) if isinstance(node, ast.AsyncFunctionDef)]
 CONFIG = yaml.safe_load((ROOT / "cog.yaml").read_text())
 OLD_DRIVER = yaml.safe_load((ROOT / "cog.old-driver.yaml").read_text())
 needs_cogs_files = pytest.mark.skipif(not (SHARED / "cog").is_dir(), reason="Cog's sample files are not at hand")
 
 
 def test_predict_has_only_literals_that_cog_reads():
-    method = predict_method(PREDICT)
-    for call in method.args.defaults:
+    for call in METHOD.args.defaults:
         for keyword in call.keywords:
             source = ast.get_source_segment(PREDICT.read_text(), keyword.value)
             assert re.fullmatch(r'"[^"\\]*"|-?\d+(\.\d+)?|True|False|None', source), source
-    assert len(method.args.defaults) == len(method.args.args) - 1
-    assert ast.unparse(method.returns) == "ConcatenateIterator[str]"
+    assert len(METHOD.args.defaults) == len(METHOD.args.args) - 1
+    assert ast.unparse(METHOD.returns) == "ConcatenateIterator[str]"
     concurrency = f"cog.concurrent(max={Settings().max_concurrency})"
-    assert set(map(ast.unparse, method.decorator_list)) == {"cog.streaming", concurrency}
+    assert set(map(ast.unparse, METHOD.decorator_list)) == {"cog.streaming", concurrency}
 
 
 def test_predicts_literals_agree_with_request():
     assert INPUTS.keys() == {*Request.model_fields, *ALIASES, "stream"}
     assert list(INPUTS).index("stream") == 26  # New inputs come after the released ones, which keep their places.
-    for name, field in Request.model_fields.items():
-        limits = {
-            key: getattr(rule, key) for rule in field.metadata for key in ("ge", "gt", "le") if hasattr(rule, key)
-        }
-        assert INPUTS[name]["default"] == (None if isinstance(field.default, list) else field.default)
-        assert INPUTS[name]["description"] == field.description
-        assert INPUTS[name].get("minimum") == limits.get("ge", limits.get("gt"))
-        # Cog holds limits as floats, which can't say the seed's.
-        assert INPUTS[name].get("maximum") == (None if name == "seed" else limits.get("le"))
+    assert list(INPUTS) == list(inputs.INPUTS)
+    for argument, call in zip(METHOD.args.args[1:], METHOD.args.defaults, strict=True):
+        derived = inputs.INPUTS[argument.arg]
+        written = {keyword.arg: ast.literal_eval(keyword.value) for keyword in call.keywords}
+        assert written == {"description": derived.description, "default": derived.default} | derived.limits
+        assert ast.unparse(argument.annotation) == derived.annotation, argument.arg
+
+
+def test_what_spout_serve_and_init_use_needs_no_cog_package():
+    modules = "engine.frontends.cog.translation, engine.frontends.http.replicate.schema, engine.frontends.init"
+    program = f"import sys; sys.modules.update(cog=None, coglet=None); import {modules}"
+    subprocess.run([sys.executable, "-c", program], cwd=ROOT, check=True)
 
 
 @needs_cogs_files

@@ -27,9 +27,10 @@ from safetensors.numpy import save
 from engine import Settings, SetupError
 from engine.frontends.cli.main import build_parser
 from engine.frontends.cog import prediction
+from engine.frontends.cog.inputs import INPUTS
 from engine.frontends.cog.schema import max_concurrency, openapi_schema
 from engine.frontends.init import handler, init, project, wheel
-from engine.frontends.init.inputs import EVERY, USUAL, parameter
+from engine.frontends.init.inputs import USUAL, parameter
 from engine.frontends.init.literals import cog_literal, python_literal
 from engine.frontends.init.requirements import PINS_HEADING
 from engine.weights.fetch import prepare
@@ -140,13 +141,9 @@ def test_a_project_is_small_and_shows_its_defaults(folder, server, capsys, caplo
 
 
 def test_every_input_is_as_in_our_own_predictor(tmp_path):
-    lines = "\n".join(map(parameter, EVERY))
+    lines = "\n".join(map(parameter, INPUTS))
     (tmp_path / "predict.py").write_text(f"async def predict(\n self,\n{lines}\n): ...")
-    ours = inputs_of(ROOT)
-    assert inputs_of(tmp_path).keys() == ours.keys()
-    for name, schema in inputs_of(tmp_path).items():
-        assert ours[name]["description"].startswith(schema["description"])
-        assert schema | {key: ours[name][key] for key in ("x-order", "description")} == ours[name]
+    assert inputs_of(tmp_path) == inputs_of(ROOT)
 
 
 def test_the_readmes_inputs_can_be_pasted(folder):
@@ -155,7 +152,7 @@ def test_the_readmes_inputs_can_be_pasted(folder):
     path = folder / "predict.py"
     path.write_text(path.read_text().replace("        self,\n", f"        self,\n{others}"))
     unusable = {"images", "lora", "thinking", "max_thinking_tokens", "include_reasoning"}
-    assert inputs_of(folder).keys() == set(EVERY) - unusable
+    assert inputs_of(folder).keys() == set(INPUTS) - unusable
 
 
 def test_the_build_is_our_own_with_the_wheel_added(folder):
