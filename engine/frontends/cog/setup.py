@@ -13,7 +13,7 @@ import coglet
 from cog.input import FieldInfo
 
 from ...core import Engine, MakeEngine
-from ...request.defaults import DEFAULTABLE, JSON_FIELDS, from_text, merge_defaults
+from ...request.defaults import DEFAULTABLE, JSON_FIELDS, from_text, merge_defaults, merge_fields
 from ...request.errors import EngineError
 from ...request.fields import ALIASES
 from ...request.types import Json
@@ -30,20 +30,12 @@ _SERVERS_STDERR = 101  # The descriptor at which coglet 0.23's worker keeps it.
 
 
 def set_up(predictor: Any, weights: object = None, make_engine: MakeEngine = Engine, **values: Any) -> Engine:
-    """Load and warm the engine. `values` are settings and defaults for requests.
-
-    `SPOUT_` variables come first, then `weights` (COG_WEIGHTS) for the model, then `values`, and then the defaults of
-    the inputs of `predict`.
-    """
+    """Load and warm the engine. `weights` is COG_WEIGHTS, and `values` are the SETTINGS of predict.py."""
     keep_early_cancels()
     show_progress()
     _show_request_log()
     predict = inspect.unwrap(type(predictor).predict)
-    variables = Settings().model_dump(exclude_unset=True)
-    own = Settings(**values)
-    defaults = edited_defaults(predict) | own.defaults | variables.get("defaults", {})
-    chosen: Json = {"model": weights} if weights else {}
-    settings = Settings(**own.model_dump() | chosen | variables | {"defaults": defaults})
+    settings = Settings(**predictor_settings(predict, values, weights))
     configure_hub()  # `hub_cache` can import huggingface_hub.
     atexit.register(make_baked_files_readable, settings.hub_cache)  # For the kernels of later predictions.
     try:
@@ -53,6 +45,18 @@ def set_up(predictor: Any, weights: object = None, make_engine: MakeEngine = Eng
     _use_defaults(predict, engine.settings.defaults)
     guard_image_urls(predict, engine)
     return engine
+
+
+def predictor_settings(predict: Callable[..., Any], values: Json, weights: object = None) -> Json:
+    """The arguments for `Settings`, on Cog and on RunPod.
+
+    `SPOUT_` variables come first, then `weights` for the model, then `values`, and then the defaults that the project's
+    owner changed in the signature of `predict`.
+    """
+    variables, own = Settings(), Settings(**values)
+    defaults = merge_fields(variables.defaults, own.defaults, _edited_defaults(predict))
+    given = own.model_dump(exclude_unset=True) | ({"model": weights} if weights else {})
+    return given | variables.model_dump(exclude_unset=True) | {"defaults": defaults}
 
 
 @cache
@@ -81,7 +85,7 @@ def _literals(predict: Callable[..., Any]) -> Json:
     return dict(vars(predict).setdefault("spout_literals", literals))
 
 
-def edited_defaults(predict: Callable[..., Any]) -> Json:
+def _edited_defaults(predict: Callable[..., Any]) -> Json:
     return {
         ALIASES.get(name, name): from_text(name, value) if isinstance(value, str) and name in JSON_FIELDS else value
         for name, value in _literals(predict).items()
