@@ -8,7 +8,7 @@ import zipfile
 
 import pytest
 
-from engine.frontends.init.wheel import import_path
+from engine.frontends.cog.package import import_path
 from tests.support import models
 from tests.support.models import CHAT, ROOT, assert_greedy
 from tests.support.processes import SPOUT, Server, environment, run

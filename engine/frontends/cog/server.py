@@ -21,9 +21,9 @@ from ...request.fields import ALIASES
 from ...request.types import Json
 from ...runtime.processes import die_with_parent
 from ...settings import Settings
-from ..init.wheel import import_path
 from ..lifecycle import LAST_WORDS_SECONDS, stop_requested
 from ..listening import bind, url_of
+from .package import import_path
 from .schema import max_concurrency, openapi_schema
 
 log = logging.getLogger("spout")

@@ -16,8 +16,8 @@ from ...settings import Settings
 from ...weights.adapters import AdapterError
 from ...weights.fetch import check_draft
 from ...weights.preview import Preview, preview, preview_other
+from ..cog.package import TEMPLATES
 from .folder import Folder
-from .wheel import TEMPLATES
 
 _LEFT_OUT = {
     "api_key": "it is a secret, and only `spout serve` takes a key",

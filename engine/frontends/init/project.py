@@ -10,6 +10,7 @@ from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
 from ...request.types import Json
 from ..cog.inputs import INPUTS
+from ..cog.package import GPU_REQUIREMENTS
 from .advice import Advice
 from .deployment import Deployment
 from .folder import IGNORED
@@ -17,7 +18,6 @@ from .inputs import USUAL, parameter, write_inputs
 from .literals import python_literal
 from .release import PLUGINS, parse_pins, plugin_requirement
 from .requirements import VENDOR, pinned_requirements
-from .wheel import GPU_REQUIREMENTS
 
 COG_FILES = ("predict.py", "cog.yaml", "README.md", "requirements.txt", ".dockerignore", ".gitignore")
 RUNPOD_FILES = ("handler.py", "Dockerfile")

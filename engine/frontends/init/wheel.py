@@ -1,4 +1,4 @@
-"""The running Spout as a wheel, and the files that it carries."""
+"""The running Spout as a wheel, for a project's vendor/ folder."""
 
 import base64
 import csv
@@ -14,37 +14,24 @@ from importlib.metadata import distributions
 from pathlib import Path
 
 from ...request.errors import SetupError
+from ..cog.package import IS_CHECKOUT, PACKAGE, ROOT
 
-_PACKAGE = Path(__file__).resolve().parents[2]
-# The wheel has these folders inside the package, and a checkout has them beside it.
-_IS_CHECKOUT = not (_PACKAGE / "requirements").is_dir()
-_HOME = _PACKAGE.parent if _IS_CHECKOUT else _PACKAGE
-GPU_REQUIREMENTS = _HOME / "requirements/gpu.txt"
-TEMPLATES = _HOME / "templates"
 # An installer adds these, and some name paths on this machine.
 _INSTALLERS_FILES = ("RECORD", "INSTALLER", "REQUESTED", "direct_url.json", "uv_cache.json", "uv_build.json")
 
 
 def make_wheel() -> tuple[str, bytes]:
     """Its file name and content. This needs no network."""
-    return _build() if _IS_CHECKOUT else _repack()
-
-
-def import_path(scratch: Path) -> Path:
-    """Make an empty folder one for PYTHONPATH. A project's predict.py imports `spout`, which a checkout lacks."""
-    if _IS_CHECKOUT:
-        for name, target in (("spout", _PACKAGE), ("templates", TEMPLATES), ("requirements", GPU_REQUIREMENTS.parent)):
-            (scratch / name).symlink_to(target)
-    return scratch
+    return _build() if IS_CHECKOUT else _repack()
 
 
 def _build() -> tuple[str, bytes]:
     with tempfile.TemporaryDirectory(prefix="spout-") as scratch:  # setuptools writes beside the source.
         try:
             for name in ("engine", "templates", "requirements"):
-                shutil.copytree(_HOME / name, Path(scratch, name), ignore=shutil.ignore_patterns("__pycache__"))
+                shutil.copytree(ROOT / name, Path(scratch, name), ignore=shutil.ignore_patterns("__pycache__"))
             for name in ("pyproject.toml", "README.md", "LICENSE"):
-                shutil.copy(_HOME / name, scratch)
+                shutil.copy(ROOT / name, scratch)
         except FileNotFoundError as error:
             raise SetupError(f"Spout's wheel can't be built without {error.filename}. Use a whole checkout.") from None
         program = "from setuptools.build_meta import build_wheel; build_wheel('dist')"
@@ -61,14 +48,14 @@ def _build() -> tuple[str, bytes]:
 
 def _repack() -> tuple[str, bytes]:
     """An installer keeps no wheel, but its record lists what was in it."""
-    installed = next(iter(distributions(name="cog-spout", path=[str(_PACKAGE.parent)])), None)
+    installed = next(iter(distributions(name="cog-spout", path=[str(PACKAGE.parent)])), None)
     if not (installed and installed.files):
-        raise SetupError(f"{_PACKAGE} has no record of its installation. Install cog-spout again with pip or uv.")
+        raise SetupError(f"{PACKAGE} has no record of its installation. Install cog-spout again with pip or uv.")
     info = f"cog_spout-{installed.version}.dist-info"
     files = {
         file.as_posix(): file.read_binary()
         for file in sorted(installed.files, key=lambda file: (file.parts[0] == info, file))
-        if file.parts[0] in (_PACKAGE.name, info) and file.suffix != ".pyc"
+        if file.parts[0] in (PACKAGE.name, info) and file.suffix != ".pyc"
         if not (file.parts[0] == info and file.name in _INSTALLERS_FILES)
     }
     record, archive = io.StringIO(), io.BytesIO()
