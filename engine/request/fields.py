@@ -1,4 +1,4 @@
-"""What goes in: the fields, defaults and rules that every front end shares."""
+"""`Request`: the fields, defaults and rules that every front end shares."""
 
 import secrets
 from collections.abc import Mapping
@@ -43,7 +43,7 @@ _MESSAGE_COST = 256
 
 
 def field_error(error: ValidationError, *within: str, spelling: Mapping[str, str] | None = None) -> RequestError:
-    """pydantic's first complaint, under the name that the caller used."""
+    """pydantic's first error, under the field name that the caller used."""
     first = error.errors()[0]
     name, *path = [*within, *map(str, first["loc"])] or ["request"]
     problem = "is not a request field" if first["type"] == "extra_forbidden" and not path else first["msg"]
@@ -52,7 +52,7 @@ def field_error(error: ValidationError, *within: str, spelling: Mapping[str, str
 
 
 def pop_stream(body: Json) -> bool:
-    """Take out `stream`, which is the route's business and no field of a `Request`."""
+    """Take out `stream`, which the route handles and `Request` would refuse."""
     if not isinstance(streamed := body.pop("stream", None), bool | None):
         raise RequestError("stream", "should be true or false")
     return bool(streamed)
@@ -76,7 +76,7 @@ def _check_image(value: Any) -> Any:
 
 
 ImageSource = bytes | str | Path
-"""A file's bytes, a data URL or an http(s) URL, or a file. A string is never a path, as it can come from anyone."""
+"""A file's bytes, a data URL or an http(s) URL, or a file. A string is never a path: any caller can send one."""
 
 Integer = Annotated[int, BeforeValidator(_refuse_bool)]
 Number = Annotated[float, BeforeValidator(_refuse_bool)]
@@ -172,7 +172,7 @@ class Request(BaseModel):
     )
     lora: str | None = Field(None, description="The name of the LoRA adapter to answer with.")
 
-    _defaults: object = None  # The deployment's defaults that have been applied to it.
+    _defaults: object = None  # `apply_defaults` notes here which deployment's defaults it has applied.
 
     def __init__(self, /, prompt: Any = None, **fields: Any) -> None:
         fields = {name: value for name, value in {"prompt": prompt, **fields}.items() if value is not None}
@@ -182,7 +182,7 @@ class Request(BaseModel):
             super().__init__(**fields)
         except ValidationError as error:
             raise field_error(error, spelling=spelling) from None
-        _ = self.characters  # Worked out on the caller's thread, so that the engine's loop doesn't have to.
+        _ = self.characters  # Cached now, as counting a large prompt later would block the engine's event loop.
 
     @field_validator("stop", "banned_strings", mode="before")
     @classmethod
@@ -239,7 +239,7 @@ class Request(BaseModel):
                 if getattr(self, name) and "{system_prompt}" not in self.prompt_template:
                     raise RequestError(name, "would be lost, as prompt_template has no {system_prompt}")
             self._refuse_with("prompt_template", "messages", "tools")
-        if self.allowed_token_ids:  # Together they could leave no token at all, which ends vLLM's worker.
+        if self.allowed_token_ids:  # Together they could mask every token, which would crash vLLM's worker.
             self._refuse_with("allowed_token_ids", "min_tokens", "token_healing")
         for name in THINKING_SWITCHES:
             if self.thinking not in (None, (self.chat_template_kwargs or {}).get(name, self.thinking)):

@@ -1,1 +1,1 @@
-"""Cog: what `predict.py` needs, and its server without Docker."""
+"""Cog: its inputs, what predict.py calls, and `spout cog`, which runs its server without Docker."""

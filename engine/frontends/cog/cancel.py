@@ -1,4 +1,4 @@
-"""Makes cancels reach a streaming prediction. Everything here leans on coglet 0.23's private behaviour.
+"""Makes cancels reach a streaming prediction. Everything here depends on coglet 0.23's private behaviour.
 
 What coglet does with a cancel depends on when it arrives at the worker:
 
@@ -34,7 +34,7 @@ def keep_early_cancels() -> None:
     """Call at the start of `setup`, before coglet reads its control channel again."""
     if not coglet.server.active or not coglet.__version__.startswith("0.23."):
         return
-    # A process of its own keeps the control channel from waiting for the GIL.
+    # The relay is a process, because a thread would make every control message wait for the GIL.
     relay = subprocess.Popen(
         [sys.executable, "-I", "-S", cancel_relay.__file__, str(_FROM_SERVER), str(_TO_SERVER)],
         stdin=subprocess.PIPE,
@@ -49,7 +49,10 @@ def keep_early_cancels() -> None:
 
 
 def _get_ident() -> int:
-    """Coglet calls this with no Python frame above it, to learn where to raise. No thread has the id 0."""
+    """Coglet calls this with no Python frame above it, to learn which thread to raise a cancel in.
+
+    It gets 0, which is no thread's id, so the exception is never raised.
+    """
     return get_ident() if sys._getframe().f_back else 0
 
 

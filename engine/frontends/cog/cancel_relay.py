@@ -14,8 +14,8 @@ from typing import BinaryIO
 
 REPEAT_EVERY = 0.01
 REPEAT_FOR = 2.0
-# A cancel this soon after its slot went idle may be for the prediction that has just ended. Repeating it would hit
-# the next one.
+# A cancel this many seconds after its slot went idle may be for the prediction that has just ended. Repeating it would
+# cancel the next one.
 MAY_BE_LATE = 0.1
 
 
@@ -41,7 +41,7 @@ class Cancels:
 
 
 def _frames(source: BinaryIO) -> Iterator[bytes]:
-    """Each is four bytes of length, then JSON."""
+    """A frame is four bytes of length, then JSON."""
     while header := source.read(4):
         yield header + source.read(int.from_bytes(header, "big"))
 
@@ -74,7 +74,7 @@ def relay(from_server: BinaryIO, to_server: BinaryIO, from_worker: BinaryIO, to_
                 _send(to_worker, cancels.due(time.monotonic()))
 
     def run_then_exit(work: Callable[[], None]) -> None:
-        """Each side learns of the other's end from the closed channel."""
+        """Exiting closes both channels. Otherwise the server and the worker wouldn't notice that the other had died."""
         try:
             work()
         finally:

@@ -1,4 +1,4 @@
-"""Who fetches the URL of a file input: Cog's server, or Spout."""
+"""Keeps Cog's server from fetching image URLs that the deployment doesn't allow."""
 
 import inspect
 from collections.abc import Callable
@@ -10,8 +10,8 @@ from ...core import Engine
 def guard_image_urls(predict: Callable[..., Any], engine: Engine) -> None:
     """Cog fetches a `Path` input from any host, which is how Replicate hands over an upload.
 
-    Where the deployment lists its hosts, or has no use for images, Cog is told that the input is text. The URLs then
-    reach Spout, which applies its own rules. This can go once Cog can limit what it fetches.
+    Where the deployment lists its hosts, or the model takes no images, Cog is told that the input is text. The URLs
+    then reach Spout, which applies its own rules. This can go once Cog can limit what it fetches.
     """
     annotations = inspect.unwrap(predict).__annotations__
     if "images" in annotations and (engine.settings.allowed_hosts or not engine.info.takes_images):

@@ -59,7 +59,7 @@ def _from_field(name: str) -> CogInput:
         for key, keyword in _LIMITS.items()
         if hasattr(rule, key) and getattr(rule, key) <= _LARGEST_LIMIT
     }
-    # `None` stands for a default that is a list, since Cog would misread the escapes in its strings.
+    # `None` stands for a default that is a list, as Cog would misread the "\n" in `dry_sequence_breakers`.
     default = None if isinstance(info.default, list) else info.default
     return CogInput(_TYPES.get(name) or _type_name(info.annotation), str(info.description), default, limits)
 

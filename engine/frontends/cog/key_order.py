@@ -9,8 +9,9 @@ from ...request.limits import check_size, parse_json
 from ...request.types import Json
 from .inputs import ORDERED_INPUTS
 
-# As OpenAI's examples, and so most training data, have them.
+# OpenAI's examples have a schema's keys in this order, and so does most training data.
 _USUAL = ("type", "title", "description", "enum", "items", "properties", "required", "additionalProperties")
+# These keywords hold values and not schemas, so their keys are left as they are.
 _DATA = ("const", "default", "enum", "examples")
 
 

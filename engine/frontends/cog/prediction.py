@@ -1,4 +1,4 @@
-"""One prediction on Cog's server. `replicate/translation.py` translates its inputs and its output."""
+"""One prediction on Cog's server. Every project's predict.py imports the names in `__all__` from here."""
 
 import asyncio
 from collections.abc import Callable, Iterator
@@ -37,12 +37,12 @@ def start_prediction(engine: Engine, inputs: Json, record_metric: Callable[[str,
 
 
 def _prediction_id(context: Context) -> object:
-    """Coglet gives no other access to it. Without it, the line of log gets an id of its own."""
+    """Coglet exposes the id only in a context variable. If that is missing, the request log makes up an id."""
     return next((value for variable, value in context.items() if variable.name == "_coglet_prediction_id"), None)
 
 
 def _logged(output: Iterator[str], entry: RequestLog, context: Context) -> Iterator[str]:
-    """Cog tells whose log a line is by the context of `predict`, which it doesn't keep for the generator."""
+    """Write the log line in the context of `predict`. Otherwise Cog wouldn't add it to this prediction's logs."""
     status = "canceled"
     try:
         yield from output

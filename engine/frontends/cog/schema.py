@@ -21,7 +21,7 @@ _KEYWORDS = {
     **{"ge": "minimum", "le": "maximum", "min_length": "minLength", "max_length": "maxLength"},
     **{"regex": "pattern", "accept": "x-cog-accept"},
 }
-# Cog strips a string's quotes, and nothing else. It reads no other prefix than this one.
+# Cog strips a string's quotes and decodes no escape. The only prefix that it understands is `r`.
 _STRING = re.compile(r"""(?:"{3}|'{3})(.*).{3}|r?["'](.*).""", re.DOTALL)
 
 
@@ -110,7 +110,7 @@ def _keywords(source: _Source, default: ast.expr | None) -> Json:
         raise ValueError("Cog reads only Input(...), and only its keywords, such as default=")
     if unknown := [keyword.arg for keyword in default.keywords if keyword.arg not in _KEYWORDS]:
         raise ValueError(f"Cog reads no {unknown[0] or '**'} in Input(...)")
-    named = ("default", "description", "choices")  # Only these can be the name of a constant.
+    named = ("default", "description", "choices")  # Cog looks up a module's constant only for these keywords.
     return {
         str(keyword.arg): (source.resolve if keyword.arg in named else source.literal)(keyword.value)
         for keyword in default.keywords
@@ -142,7 +142,7 @@ def _ref(name: str) -> Json:
 
 
 def _object(title: str, **properties: Json | str) -> Json:
-    """A property that is a string stands for that type, under its own name as title."""
+    """A property given as a string has that type, and its name as its title."""
     expanded = {
         name: {"type": value, "title": name.replace("_", " ").title()} if isinstance(value, str) else value
         for name, value in properties.items()

@@ -68,7 +68,7 @@ def _run_server(folder: Path, settings: Settings, flags: Json, host: str, port: 
     with bind(host, port, "Cog's server takes no key.") as listener:
         url, (address, port) = url_of(listener), listener.getsockname()[:2]
 
-    # The server runs in the project's folder, and paths are relative to this one.
+    # The server runs in the project's folder, where a path relative to the current folder wouldn't be found.
     for name in ("model", "base_model", "template", "cache_dir"):
         if (value := getattr(settings, name)) and (name == "cache_dir" or Path(value).exists()):
             flags[name] = Path(value).expanduser().absolute()
@@ -78,19 +78,19 @@ def _run_server(folder: Path, settings: Settings, flags: Json, host: str, port: 
         folders = {name: os.path.abspath(source) for name, source in settings.loras.items() if Path(source).exists()}
         flags["loras"] = json.dumps(settings.loras | folders)
     environment = {"COG_LOG_LEVEL": "info" if settings.verbose else "error", "LOG_FORMAT": "console"}
-    environment["PYTHONWARNINGS"] = "ignore::DeprecationWarning"  # Cog would rather we didn't use BasePredictor.
+    environment["PYTHONWARNINGS"] = "ignore::DeprecationWarning"  # Cog warns that BasePredictor is deprecated.
     environment |= ({} if sys.stderr.isatty() else {"NO_COLOR": "1"}) | os.environ
     environment |= {f"SPOUT_{name.upper()}": str(value) for name, value in flags.items()}
-    if "defaults" in flags:  # They already hold those of the variables, which would otherwise win.
+    if "defaults" in flags:  # A variable such as SPOUT_TOP_K is already merged in, and would override its flag.
         environment |= {f"SPOUT_{name.upper()}": "" for name in [*DEFAULTABLE, *ALIASES]}
         environment["SPOUT_DEFAULTS"] = json.dumps(settings.defaults)
-    written = None if "max_concurrency" in settings.model_fields_set else max_concurrency(folder / "predict.py")
+    declared = None if "max_concurrency" in settings.model_fields_set else max_concurrency(folder / "predict.py")
     environment |= {
         "PYTHONPATH": os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(package)])),
-        "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ.get('PATH', '')}",  # Its worker is `python`.
+        "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ.get('PATH', '')}",  # Cog starts `python`.
         "PORT": str(port),
         "COG_PREDICT_TYPE_STUB": "predict.py:Predictor",
-        "COG_MAX_CONCURRENCY": str(written or settings.max_concurrency),
+        "COG_MAX_CONCURRENCY": str(declared or settings.max_concurrency),
     }
     stopping = stop_requested()
     log.info("Starting Cog's server for %s.", settings.model or "predict.py")
@@ -123,7 +123,7 @@ def _supervise(server: subprocess.Popen[bytes], url: str, stopping: threading.Ev
         if status == "SETUP_FAILED":
             logs = health.get("setup", {}).get("logs", "")
             raise SetupError(logs.rpartition("SetupError: ")[2].strip() or "Cog's set-up failed.")
-        # A health check that merely timed out says nothing about the engine.
+        # A health check that only timed out is UNHEALTHY too. Stopping for that would end a busy but working engine.
         if status == "DEFUNCT" or (status == "UNHEALTHY" and "EngineError" in health.get("user_healthcheck_error", "")):
             stopping.wait(LAST_WORDS_SECONDS)
             raise EngineError(health.get("user_healthcheck_error", "Cog's worker died.").rpartition("EngineError: ")[2])

@@ -26,7 +26,7 @@ from .cancel import keep_early_cancels
 from .files import guard_image_urls
 from .inputs import INPUTS
 
-_SERVERS_STDERR = 101  # The descriptor at which coglet 0.23's worker keeps it.
+_SERVERS_STDERR = 101  # Coglet 0.23's worker keeps the server's stderr open at this descriptor.
 
 
 def set_up(predictor: Any, weights: object = None, make_engine: MakeEngine = Engine, **values: Any) -> Engine:
@@ -36,8 +36,8 @@ def set_up(predictor: Any, weights: object = None, make_engine: MakeEngine = Eng
     _show_request_log()
     predict = inspect.unwrap(type(predictor).predict)
     settings = Settings(**predictor_settings(predict, values, weights))
-    configure_hub()  # `hub_cache` can import huggingface_hub.
-    atexit.register(make_baked_files_readable, settings.hub_cache)  # For the kernels of later predictions.
+    configure_hub()  # `hub_cache` can import huggingface_hub, which reads its variables only once.
+    atexit.register(make_baked_files_readable, settings.hub_cache)  # Later predictions can compile more kernels.
     try:
         engine = make_engine(settings)
     finally:
@@ -61,7 +61,7 @@ def predictor_settings(predict: Callable[..., Any], values: Json, weights: objec
 
 @cache
 def after_first_prediction(hub_cache: Path) -> None:
-    """A prediction can compile more kernels, and `cog predict` stops its container after one. Later calls are free."""
+    """`cog predict` stops its container after one prediction, which may have compiled kernels that only root reads."""
     make_baked_files_readable(hub_cache)
 
 
@@ -72,7 +72,7 @@ def check_health(engine: Engine) -> bool:
 
 
 def _show_request_log() -> None:
-    """Cog's server repeats each prediction's log in its own, but not at the quiet level that `spout cog` gives it."""
+    """Log requests to the server's stderr. At the log level that `spout cog` sets, Cog wouldn't print them."""
     if coglet.server.active and coglet.__version__.startswith("0.23.") and os.environ.get("COG_LOG_LEVEL") == "error":
         request_log.log.handlers = [logging.StreamHandler(open(_SERVERS_STDERR, "w", closefd=False))]  # noqa: SIM115
 
@@ -86,6 +86,7 @@ def _literals(predict: Callable[..., Any]) -> Json:
 
 
 def _edited_defaults(predict: Callable[..., Any]) -> Json:
+    """The literals that differ from Spout's own defaults. They count as the deployment's."""
     return {
         ALIASES.get(name, name): from_text(name, value) if isinstance(value, str) and name in JSON_FIELDS else value
         for name, value in _literals(predict).items()

@@ -1,6 +1,6 @@
 """A prediction's inputs -> a `Request`, and its chunks -> output and metrics.
 
-Cog's server and `spout serve` share this, so it must not import the `cog` package.
+Cog's server and `spout serve` share this, so it must not import the `cog` package, which may not be installed.
 """
 
 import json
@@ -17,7 +17,7 @@ from ..apis.openai.shapes import Reply
 from .inputs import input_defaults
 from .key_order import restore_key_order
 
-# Coglet passes only a few thousand chunks a second, and sends a webhook for each.
+# The seconds between chunks. Coglet passes on only a few thousand a second, and sends a webhook for each.
 INTERVAL = 0.05
 _REPLICATE_METRICS = {
     "input_token_count": "prompt_tokens",

@@ -12,7 +12,7 @@ from .deployment import Deployment
 class Advice:
     summary: str = ""
     rows: list[tuple[str, str, str]] = field(default_factory=list)
-    """A table with a heading, or nothing where the model's shape is unknown."""
+    """A table whose first row is its heading. It is empty if the model's dimensions are unknown."""
     warnings: list[str] = field(default_factory=list)
 
 
@@ -60,8 +60,8 @@ def advise(deployment: Deployment) -> Advice:
 
 
 def _draft(deployment: Deployment) -> Footprint | None:
-    for source in deployment.sources:  # Adapters have no checkpoint, so any other than the model's is the draft's.
+    for source in deployment.sources:  # Adapters have no checkpoint, so a second checkpoint is the draft model's.
         if source.checkpoint and source is not deployment.model and (text := text_config(source.config)):
-            settings = deployment.settings.model_copy(update={"quantization": None})  # Only the model gets that.
+            settings = deployment.settings.model_copy(update={"quantization": None})  # It isn't for the draft model.
             return Footprint(source.checkpoint, text, source.weight_bytes, settings)
     return None

@@ -70,7 +70,7 @@ def _upgrade(folder: Folder, runpod: bool) -> list[str]:
 
 
 def _create(flags: Json, folder: Folder, runpod: bool, force: bool) -> Advice:
-    if not force:  # Before the wait for the Hub.
+    if not force:  # Refuse now, so that the user doesn't first wait for the Hub.
         folder.check_free([*COG_FILES, *(RUNPOD_FILES if runpod else ())])
     deployment = plan_deployment(flags, folder)
     advice = advise(deployment)

@@ -25,7 +25,7 @@ _LEFT_OUT = {
     "url": "it is for `spout run` and `spout chat`",
     "cache_dir": "it is outside the project. Name a folder inside it, or set SPOUT_CACHE_DIR where the model runs",
 }
-# A shorter key could be part of any text by chance.
+# A shorter secret could occur in a setting by chance, and `init` would refuse a harmless value.
 _SHORTEST_SECRET = 8
 
 
@@ -48,7 +48,7 @@ def plan_deployment(flags: Json, folder: Folder) -> Deployment:
     if not (settings.model or settings.engine_args.get("model")):
         raise SetupError("Name the project's model with --model: a Hub id like owner/name, or a folder.")
     given = settings.model_dump(mode="json", exclude_unset=True, exclude_none=True, exclude={"defaults"})
-    values: Json = {"model": None} | given | {"model": settings.model_name}  # The model comes first.
+    values: Json = {"model": None} | given | {"model": settings.model_name}  # SETTINGS lists the model first.
     warnings = _leave_out(values, flags, folder)
     if variables := [f"SPOUT_{name.upper()}" for name in [*values, *settings.defaults] if _is_variable(name)]:
         warnings.append(f"These variables are set, and count where no flag was given: {', '.join(variables)}.")
@@ -105,7 +105,7 @@ def _leave_out(values: Json, flags: Json, folder: Folder) -> list[str]:
 
 
 def _portable(value: Any, folder: Folder) -> Any:
-    """Spout can't tell which files one of vLLM's arguments needs, so it copies none."""
+    """Make paths relative to the project. Spout can't tell which files a vLLM argument needs, so it copies none."""
     if isinstance(value, dict):
         return {name: _portable(item, folder) for name, item in value.items()}
     if isinstance(value, list):

@@ -15,7 +15,7 @@ _WEIGHTS = (".safetensors", ".bin")
 
 
 class Folder:
-    """Nothing is written before `write`, so a refusal leaves no half of a project."""
+    """Nothing is written before `write`, so a refusal leaves no half-written project."""
 
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path).expanduser().resolve()
@@ -28,20 +28,20 @@ class Folder:
         self._in_place: set[str] = set()
 
     def relative(self, path: Path) -> str | None:
-        """How the project names a path, if the image will have it."""
+        """The path relative to the project, or `None` if the image won't have it."""
         real = path.expanduser().resolve()
         if not real.is_relative_to(self.path) or {*IGNORED, ".cog"} & set(real.relative_to(self.path).parts):
             return None
         return f"./{real.relative_to(self.path).as_posix()}".removesuffix("/.")
 
     def keep(self, sources: Iterable[Path]) -> None:
-        """No copy may land on these."""
+        """Reserve the paths of sources that are already in the project, so that no copy overwrites them."""
         self._in_place.update(filter(None, map(self.relative, sources)))
 
     def include(self, source: Path, files: list[Path], under: str) -> str:
-        """The project's name for a file, or for a folder with these files. What the image would lack is copied."""
+        """The project's path for a file, or for a folder with these files. What the image would lack is copied."""
         # A link must be relative and stay inside the project, or it would dangle in the image.
-        if (own := self.relative(source)) and not any(map(self._breaks, files)):
+        if (own := self.relative(source)) and not any(map(self._would_dangle, files)):
             return own
         if (real := source.resolve()) not in self._copied:
             if not self.relative(self.path / under):
@@ -62,7 +62,7 @@ class Folder:
         others = [*self._in_place, *self._places]
         return (self.path / place).is_symlink() or any(f"{other}/".startswith(f"{place}/") for other in others)
 
-    def _breaks(self, file: Path) -> bool:
+    def _would_dangle(self, file: Path) -> bool:
         return file.is_symlink() and (file.readlink().is_absolute() or not self.relative(file))
 
     @property
@@ -100,7 +100,7 @@ class Folder:
                 partial.unlink(missing_ok=True)
 
     def _stale(self) -> set[Path]:
-        """The files of an earlier copy that a start would load along with the new ones."""
+        """The files of an earlier copy that vLLM would load along with the new ones."""
         # A .pt file is a trainer's state, unless the weights themselves have that form.
         weights = (*_WEIGHTS, ".pt") if any(name.endswith(".pt") for name in self._copies) else _WEIGHTS
         return {

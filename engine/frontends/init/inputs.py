@@ -7,7 +7,7 @@ from ...request.types import Json
 from ..cog.inputs import INPUTS, ORDERED_INPUTS
 from .literals import cog_literal, python_literal
 
-# Cog drops an input that it doesn't know, and many of Replicate's callers send `max_tokens`.
+# Every project gets these inputs. Many of Replicate's callers send `max_tokens`, which Cog would drop if unlisted.
 USUAL = (
     *("prompt", "system_prompt", "messages", "max_new_tokens", "temperature", "top_p", "top_k", "repetition_penalty"),
     *("stop", "seed", "response_format", "tools", "max_tokens"),
@@ -20,18 +20,18 @@ class Inputs:
     parameters: list[str] = field(default_factory=list)
     constants: list[str] = field(default_factory=list)
     """Assignments of the defaults that are too long for the signature. Cog looks such a name up."""
-    hidden: Json = field(default_factory=dict)
-    """The defaults that Cog would misread, which go to `set_up` instead."""
+    settings: Json = field(default_factory=dict)
+    """The defaults that Cog would misread, which go into SETTINGS instead."""
 
 
 def write_inputs(names: Collection[str], defaults: Json) -> Inputs:
-    """These inputs, and each that has a default."""
+    """The source for the inputs in `names`, and for each other input that has one of the deployment's `defaults`."""
     inputs = Inputs()
     for name in dict.fromkeys([*names, *defaults]):
         if name not in defaults:
             inputs.parameters.append(parameter(name))
         elif name in ORDERED_INPUTS or not (literal := cog_literal(defaults[name])):
-            inputs.hidden[name] = defaults[name]
+            inputs.settings[name] = defaults[name]
             inputs.parameters.append(parameter(name, "None", " If unset, this model's own applies."))
         elif len(literal) > _LONGEST_INLINE or "\n" in literal:
             inputs.constants.append(f"{name.upper()} = {literal}")
@@ -42,7 +42,7 @@ def write_inputs(names: Collection[str], defaults: Json) -> Inputs:
 
 
 def parameter(name: str, default: str | None = None, note: str = "") -> str:
-    """One parameter of `predict`, indented. `default` is source, and is the built-in one unless given."""
+    """One parameter of `predict`, indented. `default` is Python source that replaces the built-in default."""
     one = INPUTS[name]
     literals = {
         keyword: python_literal(float(value) if one.type == "float" and value is not None else value)

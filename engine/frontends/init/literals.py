@@ -9,9 +9,9 @@ import re
 from typing import Any
 
 _LINE = 100
-# Python would change or refuse these in a source file, or an editor would.
+# Python or an editor would change or refuse these characters in a source file.
 _NEEDS_ESCAPE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029\ufeff]")
-# The form is JavaScript, whose numbers are exact only up to here.
+# Replicate's form runs in JavaScript, which would round a larger integer.
 _LARGEST_INTEGER = 2**53
 
 

@@ -5,7 +5,7 @@ from difflib import SequenceMatcher
 
 from .release import Release
 
-# What comes before each version that must suit the pins. These move even on a line that was otherwise edited.
+# These patterns precede the versions that must suit the pins. Such a version is updated even on an edited line.
 _PYTHON = r"""\bpython_version: *["']?"""
 _BEFORE_VERSIONS = (
     *(r"""(?<![\w/])cuda: *["']?""", _PYTHON, r"""\bsdk_version: *["']?"""),
@@ -21,7 +21,7 @@ def python_version(cog_yaml: str) -> str | None:
 
 
 def merge(name: str, text: str, old: Release | None, new: Release) -> tuple[str, list[str]]:
-    """The file's new text, and a note on each change that an edit kept out."""
+    """The file's new text, and a warning for each of Spout's changes that the owner's edits prevented."""
     base, notes = (old or new).files[name], []
     for before in _BEFORE_VERSIONS:
         pattern = re.compile(rf"(?m)^([^#\n]*?({before})){_VERSION}")
@@ -53,7 +53,7 @@ def _split(text: str) -> list[str]:
 
 
 def _apply_changes(base: list[str], new: list[str], own: list[str]) -> tuple[list[str], list[str]]:
-    """Apply each change from `base` to `new` where `own` still has the lines of `base`. Also returns the others."""
+    """Apply each change from `base` to `new` where `own` still has the lines of `base`. Also return those left out."""
     trimmed = [line.rstrip() for line in own]
     blocks = SequenceMatcher(None, base, trimmed, autojunk=False).get_matching_blocks()
     place = {block.a + step: block.b + step for block in blocks for step in range(block.size)}

@@ -25,7 +25,7 @@ RUNPOD_FILES = ("handler.py", "Dockerfile")
 _THINKING_INPUTS = ("thinking", "max_thinking_tokens", "include_reasoning")
 _THINKS = re.compile(r"think|<\|channel\|>analysis|<\|inner_prefix\|>", re.IGNORECASE)
 _VISION_KEYS = {"vision_config", "image_token_id", "image_token_index", "img_processor", "mm_vision_tower"}
-# What `spout fetch` needs to fetch the same files as the project's start.
+# Without these settings, `spout fetch` would download other files than the project loads.
 _FETCH_SETTINGS = ("model", "revision", "base_model", "speculation", "loras", "trust_remote_code", "allow_pickle")
 
 _TEMPLATES = Environment(
@@ -53,7 +53,7 @@ def project_files(title: str, deployment: Deployment, advice: Advice, wheel: str
     variables = {
         "name": re.sub(r"[^a-z0-9]+", "-", title.lower()).strip("-") or "model",
         "model": deployment.values["model"],
-        "settings": python_literal(deployment.values | inputs.hidden),
+        "settings": python_literal(deployment.values | inputs.settings),
         "concurrency": settings.max_concurrency,
         "inputs": inputs,
         "other_inputs": [parameter(name) for name in INPUTS if name not in left_out],

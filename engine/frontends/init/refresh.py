@@ -15,7 +15,7 @@ from .deployment import read_template
 from .folder import Folder
 
 _SOURCES = ("model", "base_model", "speculation", "loras", "template")
-# These decide which of a model's files a start reads.
+# These decide which of a model's files are loaded, and so which are copied.
 _READING = ("trust_remote_code", "allow_pickle")
 
 
@@ -25,7 +25,7 @@ class Copy:
     label: str
     source: Path
     place: str
-    """The project's name for it, as in predict.py."""
+    """The path of the project's copy, as SETTINGS in predict.py gives it."""
 
 
 def refresh_project(flags: Json, folder: Folder) -> tuple[list[Copy], list[str]]:
@@ -121,7 +121,7 @@ def _check_kind(copy: Copy, found: Preview, project: Json) -> None:
 
 
 def _base_changes(copy: Copy, found: Preview, folder: Folder) -> list[str]:
-    """A base's name can change while its weights don't, so this is no refusal."""
+    """Warn if an adapter names another base model. It isn't refused, as the same weights can have a new name."""
     with suppress(SetupError, OSError):  # A clone has no weights/.
         was = read_config(copy.place, folder.path / copy.place).base_model_name_or_path
         if found.adapter and (now := found.adapter.base_model_name_or_path) != was:

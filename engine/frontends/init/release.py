@@ -1,4 +1,4 @@
-"""What a Spout writes into projects. An upgrade reads this from the old wheel, to tell it from the owner's edits."""
+"""What a release writes into projects. An upgrade reads this from the old wheel, to tell it from the owner's edits."""
 
 import io
 import re
@@ -9,7 +9,7 @@ from typing import Self
 
 from jinja2.sandbox import SandboxedEnvironment
 
-# Their templates get no variable but `pins`, so that any later Spout can render them.
+# The templates of these files may use no variable but `pins`, or a later release couldn't render them.
 BUILD_FILES = ("cog.yaml", "Dockerfile")
 PLUGINS = {"bitsandbytes": "vllm-bnb-plugin", "gguf": "vllm-gguf-plugin"}
 

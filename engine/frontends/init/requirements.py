@@ -10,7 +10,7 @@ from packaging.utils import canonicalize_name
 from .release import PLUGINS, Release, plugin_requirement
 
 VENDOR = "vendor"
-# Every Spout finds the heading by this beginning.
+# `--upgrade` finds the heading by this text. If it changed, existing projects couldn't be upgraded.
 MARKER = "# Spout and its pins."
 PINS_HEADING = f"{MARKER} `spout init . --upgrade` replaces them, and keeps the lines that you add."
 
@@ -32,7 +32,7 @@ def listed_wheel(text: str) -> str | None:
 
 
 def own_parts(text: str, *pin_sets: dict[str, str]) -> tuple[str, str]:
-    """The owner's text above Spout's heading, and below it. Spout wrote the set of pins that fits the file best."""
+    """The owner's text above Spout's heading, and below it. The closest of `pin_sets` counts as Spout's lines."""
     above, below = _HEADING.split(_WHEEL.sub("", text), maxsplit=1)
     lines = below.rstrip("\n").split("\n") if below.strip() else []
     present = {line.strip() for line in lines}
@@ -79,7 +79,7 @@ def _without_options(line: str) -> str:
 
 
 def _parse(line: str) -> Requirement | None:
-    """Options, paths and bare URLs name no version."""
+    """`None` for an option, a path or a bare URL, which name no version."""
     with suppress(InvalidRequirement):
         return Requirement(_without_options(line))
     return None

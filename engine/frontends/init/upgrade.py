@@ -22,7 +22,7 @@ _REQUIREMENTS = "requirements.txt"
 @dataclass
 class Upgrade:
     old: Release | None
-    """Unknown where the project's wheel is gone."""
+    """`None` if the project's wheel is missing or unreadable."""
     new: Release
     changed: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)

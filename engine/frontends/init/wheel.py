@@ -16,17 +16,17 @@ from pathlib import Path
 from ...request.errors import SetupError
 from ..cog.package import IS_CHECKOUT, PACKAGE, ROOT
 
-# An installer adds these, and some name paths on this machine.
+# An installer adds these files. Some hold this machine's paths, which would otherwise end up in the project.
 _INSTALLERS_FILES = ("RECORD", "INSTALLER", "REQUESTED", "direct_url.json", "uv_cache.json", "uv_build.json")
 
 
 def make_wheel() -> tuple[str, bytes]:
-    """Its file name and content. This needs no network."""
+    """The wheel's file name and content. This needs no network."""
     return _build() if IS_CHECKOUT else _repack()
 
 
 def _build() -> tuple[str, bytes]:
-    with tempfile.TemporaryDirectory(prefix="spout-") as scratch:  # setuptools writes beside the source.
+    with tempfile.TemporaryDirectory(prefix="spout-") as scratch:  # setuptools would litter the checkout.
         try:
             for name in ("engine", "templates", "requirements"):
                 shutil.copytree(ROOT / name, Path(scratch, name), ignore=shutil.ignore_patterns("__pycache__"))
@@ -35,7 +35,7 @@ def _build() -> tuple[str, bytes]:
         except FileNotFoundError as error:
             raise SetupError(f"Spout's wheel can't be built without {error.filename}. Use a whole checkout.") from None
         program = "from setuptools.build_meta import build_wheel; build_wheel('dist')"
-        variables = os.environ | {"SOURCE_DATE_EPOCH": "0"}  # The same Spout gives the same file.
+        variables = os.environ | {"SOURCE_DATE_EPOCH": "0"}  # File dates would make every build differ.
         done = subprocess.run(
             [sys.executable, "-P", "-c", program], cwd=scratch, env=variables, capture_output=True, text=True
         )
@@ -63,7 +63,7 @@ def _repack() -> tuple[str, bytes]:
     csv.writer(record, lineterminator="\n").writerows([*rows, (f"{info}/RECORD", "", "")])
     with zipfile.ZipFile(archive, "w") as wheel:
         for name, data in (files | {f"{info}/RECORD": record.getvalue().encode()}).items():
-            entry = zipfile.ZipInfo(name)  # It has a fixed date, so the same Spout keeps Docker's layer.
+            entry = zipfile.ZipInfo(name)  # Its date is fixed, as a new one would invalidate Docker's layer.
             entry.external_attr = 0o100644 << 16
             wheel.writestr(entry, data, zipfile.ZIP_DEFLATED)
     return f"cog_spout-{installed.version}-py3-none-any.whl", archive.getvalue()

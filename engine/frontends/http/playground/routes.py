@@ -1,4 +1,4 @@
-"""The playground's routes: its files, which need no key, and what the page asks about the model, which does."""
+"""The playground's routes: its static files need no API key, and the routes that describe the model do."""
 
 from pathlib import Path
 
@@ -14,7 +14,7 @@ from ..exchange import MakeExchange, json_response
 
 PAGE = "/playground"
 _STATIC = Path(__file__).with_name("static")
-# The host's own table of types can be wrong, and browsers refuse a module that has the wrong one.
+# The system's table of MIME types can be wrong, and browsers refuse a JavaScript module that has the wrong type.
 _MEDIA_TYPES = {".js": "text/javascript", ".mjs": "text/javascript", ".css": "text/css", ".svg": "image/svg+xml"}
 _POLICY = (
     "default-src 'none'",
@@ -59,7 +59,7 @@ def add_routes(app: fastapi.FastAPI, engine: Engine, exchange: MakeExchange) -> 
 
     @app.api_route(PAGE + "/", methods=["GET", "HEAD"], include_in_schema=False)
     async def without_slash() -> Response:
-        """The page's addresses are relative, so that it also works under a proxy's prefix."""
+        """The page uses relative URLs, to work under a proxy's prefix. A trailing slash would break them."""
         return RedirectResponse(f"..{PAGE}")
 
     @app.get(PAGE + "/model", include_in_schema=False)
@@ -78,7 +78,7 @@ def add_routes(app: fastapi.FastAPI, engine: Engine, exchange: MakeExchange) -> 
 
     @app.get(PAGE + "/tokens/{token}", include_in_schema=False)
     async def token_bytes(token: int) -> Response:
-        """Healing takes back bytes, and /detokenize would lose a leading space or a part of a character."""
+        """Token healing needs exact bytes, and /detokenize would lose a leading space or a part of a character."""
         if not 0 <= token < engine.info.vocabulary_size:
             raise fastapi.HTTPException(404)
         return json_response({"bytes": list(engine.info.token_bytes(token))})
