@@ -57,7 +57,8 @@ def test_an_unknown_variable_gets_one_warning_with_the_nearest_name(monkeypatch,
     monkeypatch.setattr(logging.getLogger("spout"), "propagate", True)
     for name in ("SPOUT_TEMPRATURE", "SPOUT_DEVICE", "SPOUT_TOP_K"):
         monkeypatch.setenv(name, "1")
-    assert Settings() == Settings()
+    for _ in range(2):
+        Settings()
     assert caplog.messages == [
         "Warning: SPOUT_TEMPRATURE is not a setting, and is ignored. The nearest is SPOUT_TEMPERATURE."
     ]
@@ -81,6 +82,12 @@ def test_an_unknown_variable_gets_one_warning_with_the_nearest_name(monkeypatch,
 def test_a_requests_own_value_wins(fields, defaults, expected):
     request = build_request({"prompt": "Hi"} | fields, Settings(**defaults).defaults)
     assert {name: getattr(request, name) for name in expected} == expected
+
+
+def test_the_caller_wins_over_the_deployment_then_the_route_then_request():
+    route = {"max_new_tokens": 1, "top_k": 1, "temperature": 1}
+    request = build_request({"prompt": "Hi", "max_tokens": 3}, {"max_new_tokens": 2, "top_k": 2}, route)
+    assert (request.max_new_tokens, request.top_k, request.temperature, request.top_p) == (3, 2, 1, 0.95)
 
 
 @given(fuzz.requests(), fuzz.requests())
