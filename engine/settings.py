@@ -36,6 +36,10 @@ def _from_path(value: Any) -> Any:
     return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
+def _from_json(value: Any) -> Any:
+    return json.loads(value) if isinstance(value, str) else value
+
+
 def _split(value: Any) -> Any:
     """A list can be typed as a JSON array, or with commas or spaces between its items."""
     if not isinstance(value, str):
@@ -43,7 +47,9 @@ def _split(value: Any) -> Any:
     return json.loads(value) if value.lstrip().startswith('["') else value.replace(",", " ").replace("[]", "").split()
 
 
+Source = Annotated[str | None, BeforeValidator(_from_path)]
 Name = Annotated[str, BeforeValidator(_from_path), Field(min_length=1)]
+JsonObject = Annotated[dict[str, Any], NoDecode, BeforeValidator(_from_json)]
 Names = Annotated[list[Name], NoDecode, BeforeValidator(_split)]
 
 
@@ -55,7 +61,7 @@ class Settings(BaseSettings):
 
     model_config = SettingsConfigDict(env_prefix="SPOUT_", env_ignore_empty=True, frozen=True, allow_inf_nan=False)
 
-    model: str | None = Field(None, description="A Hub id or a folder.")
+    model: Source = Field(None, description="A Hub id or a folder.")
     revision: str | None = Field(None, description="A branch, tag or commit on the Hub.")
     dtype: str | None = Field(None, description="float32, float16 or bfloat16.")
     quantization: str | None = Field(None, description="8bit, or one of vLLM's methods.")
@@ -65,9 +71,9 @@ class Settings(BaseSettings):
     template: str | None = Field(None, description="A bundled chat template's name, or a Jinja file.")
     tool_parser: str | None = Field(None, description="One of vLLM's tool-call parsers.")
     reasoning_parser: str | None = Field(None, description="One of vLLM's reasoning parsers, or none.")
-    speculation: str | None = Field(None, description="Speculative decoding: ngram, a draft model, or off.")
-    base_model: str | None = Field(None, description="The base, if the model is an adapter that needs another.")
-    loras: Annotated[dict[Name, Name], NoDecode] = Field(
+    speculation: Source = Field(None, description="Speculative decoding: ngram, a draft model, or off.")
+    base_model: Source = Field(None, description="The base, if the model is an adapter that needs another.")
+    loras: Annotated[dict[Name, Name], NoDecode, BeforeValidator(_from_json)] = Field(
         {}, description="LoRA adapters: a JSON object of names and their folders or Hub ids."
     )
     lora_sources: Names = Field([], description="Patterns of the Hub ids that a caller may name as lora.")
@@ -75,7 +81,7 @@ class Settings(BaseSettings):
     cache_dir: Path | None = Field(None, description="Where weights and compiled kernels are kept.")
     api_key: SecretStr | None = Field(None, description="The key that HTTP callers must send.")
     cors_origins: Names = Field([], description="Origins whose pages may call `spout serve`.")
-    engine_args: Annotated[dict[str, Any], NoDecode] = Field({}, description="vLLM's engine arguments, as JSON.")
+    engine_args: JsonObject = Field({}, description="vLLM's engine arguments, as JSON.")
     trust_remote_code: bool = Field(False, description="Run the Python code that comes with a checkpoint.")
     allow_pickle: bool = Field(False, description="Load pickled (.bin) weights.")
     stall_timeout: float = Field(120, gt=0, description="Seconds without progress that end the engine or its start.")
@@ -99,16 +105,6 @@ class Settings(BaseSettings):
             raise SetupError(
                 f"SPOUT_{str(first['loc'][0]).upper()}: {first['msg'].removeprefix('Value error, ')}"
             ) from None
-
-    @field_validator("engine_args", "loras", mode="before")
-    @classmethod
-    def _parse_json(cls, value: Any) -> Any:
-        return json.loads(value) if isinstance(value, str) else value
-
-    @field_validator("model", "base_model", "speculation", mode="before")
-    @classmethod
-    def _accept_path(cls, value: Any) -> Any:
-        return _from_path(value)
 
     @field_validator("speculation")
     @classmethod
@@ -200,9 +196,7 @@ def _warn_of_unknown_variables() -> None:
 
 @cache
 def _warn_once(name: str, nearest: str) -> None:
-    logging.getLogger("spout").warning(
-        "Warning: %s is not a setting, and is ignored. The nearest is %s.", name, nearest
-    )
+    logging.getLogger("spout").warning(f"Warning: {name} is not a setting, and is ignored. The nearest is {nearest}.")
 
 
 def installed_device() -> Device:

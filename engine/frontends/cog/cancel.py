@@ -49,10 +49,7 @@ def keep_early_cancels() -> None:
 
 
 def _get_ident() -> int:
-    """Coglet calls this with no Python frame above it, to learn which thread to raise a cancel in.
-
-    It gets 0, which is no thread's id, so the exception is never raised.
-    """
+    """Only coglet calls this with no Python frame above it, to pick the thread to interrupt. No thread has the id 0."""
     return get_ident() if sys._getframe().f_back else 0
 
 

@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Callable, Iterator
 from concurrent.futures import CancelledError
 from contextvars import Context, copy_context
+from functools import cache
 from pathlib import Path
 
 from cog.input import FieldInfo
@@ -12,12 +13,15 @@ from ...core import Engine
 from ...request.errors import SpoutError
 from ...request.types import Json
 from ...runtime.stream import Stream
+from ...weights.baking import make_baked_files_readable
 from ..request_log import RequestLog
 from .cancel import on_cancel
-from .setup import after_first_prediction, check_health, set_up
+from .setup import check_health, set_up
 from .translation import INTERVAL, Translation
 
 __all__ = ["check_health", "set_up", "start_prediction"]
+# `cog predict` stops its container after one prediction, which may have compiled kernels that only root can read.
+_after_first_prediction = cache(make_baked_files_readable)
 
 
 def start_prediction(engine: Engine, inputs: Json, record_metric: Callable[[str, object], object]) -> Iterator[str]:
@@ -67,4 +71,4 @@ def _output(stream: Stream, translation: Translation, hub_cache: Path) -> Iterat
     except CancelledError:
         raise asyncio.CancelledError from None
     finally:
-        after_first_prediction(hub_cache)
+        _after_first_prediction(hub_cache)

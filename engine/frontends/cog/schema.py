@@ -40,13 +40,10 @@ class _Source:
             match node:
                 case ast.Assign([ast.Name(name)], value) | ast.AnnAssign(ast.Name(name), _, ast.expr() as value):
                     self._constants[name] = value
-
-    @property
-    def predict(self) -> ast.AsyncFunctionDef:
-        for node in ast.walk(self.module):
-            if isinstance(node, ast.AsyncFunctionDef) and node.name == "predict":
-                return node
-        raise SetupError(f"{self.path} has no `async def predict`.")
+        methods = (node for node in ast.walk(self.module) if isinstance(node, ast.AsyncFunctionDef))
+        if not (predict := next((method for method in methods if method.name == "predict"), None)):
+            raise SetupError(f"{path} has no `async def predict`.")
+        self.predict = predict
 
     def resolve(self, node: ast.expr) -> Any:
         """A literal, or the name of one that the module assigns."""

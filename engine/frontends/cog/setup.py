@@ -5,8 +5,6 @@ import inspect
 import logging
 import os
 from collections.abc import Callable
-from functools import cache
-from pathlib import Path
 from typing import Any
 
 import coglet
@@ -23,7 +21,6 @@ from ...weights.hub import configure_hub
 from .. import request_log
 from ..lifecycle import show_progress
 from .cancel import keep_early_cancels
-from .files import guard_image_urls
 from .inputs import INPUTS
 
 _SERVERS_STDERR = 101  # Coglet 0.23's worker keeps the server's stderr open at this descriptor.
@@ -43,7 +40,7 @@ def set_up(predictor: Any, weights: object = None, make_engine: MakeEngine = Eng
     finally:
         make_baked_files_readable(settings.hub_cache)
     _use_defaults(predict, engine.settings.defaults)
-    guard_image_urls(predict, engine)
+    _guard_image_urls(predict, engine)
     return engine
 
 
@@ -57,12 +54,6 @@ def predictor_settings(predict: Callable[..., Any], values: Json, weights: objec
     defaults = merge_fields(variables.defaults, own.defaults, _edited_defaults(predict))
     given = own.model_dump(exclude_unset=True) | ({"model": weights} if weights else {})
     return given | variables.model_dump(exclude_unset=True) | {"defaults": defaults}
-
-
-@cache
-def after_first_prediction(hub_cache: Path) -> None:
-    """`cog predict` stops its container after one prediction, which may have compiled kernels that only root reads."""
-    make_baked_files_readable(hub_cache)
 
 
 def check_health(engine: Engine) -> bool:
@@ -105,3 +96,14 @@ def _use_defaults(predict: Any, deployment: Json) -> None:
     keyword_only = predict.__kwdefaults__ or {}
     predict.__defaults__ = tuple(value for name, value in values.items() if name not in keyword_only)
     predict.__kwdefaults__ = {name: values[name] for name in keyword_only} or None
+
+
+def _guard_image_urls(predict: Callable[..., Any], engine: Engine) -> None:
+    """Cog fetches a `Path` input from any host, which is how Replicate hands over an upload.
+
+    Where the deployment lists its hosts, or the model takes no images, Cog is told that the input is text. The URLs
+    then reach Spout, which applies its own rules. This can go once Cog can limit what it fetches.
+    """
+    annotations = predict.__annotations__
+    if "images" in annotations and (engine.settings.allowed_hosts or not engine.info.takes_images):
+        annotations["images"] = list[str] | None

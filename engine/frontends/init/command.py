@@ -37,7 +37,9 @@ def init(
         )
     try:
         if refresh:
-            warnings = _refresh(flags, Folder(folder))
+            copies, warnings = refresh_project(flags, Folder(folder))
+            for copy in copies:
+                print(f"Copied {copy.source} to {copy.place}.")
         elif upgrade:
             warnings = _upgrade(Folder(folder), runpod)
         else:
@@ -51,13 +53,6 @@ def init(
     for warning in warnings:
         log.warning("Warning: %s", warning)
     return 0
-
-
-def _refresh(flags: Json, folder: Folder) -> list[str]:
-    copies, warnings = refresh_project(flags, folder)
-    for copy in copies:
-        print(f"Copied {copy.source} to {copy.place}.")
-    return warnings
 
 
 def _upgrade(folder: Folder, runpod: bool) -> list[str]:

@@ -19,6 +19,7 @@ from ...weights.preview import Preview, preview, preview_other
 from ..cog.package import TEMPLATES
 from .folder import Folder
 
+_BUNDLED_TEMPLATES = {path.stem: path for path in TEMPLATES.glob("*.jinja")}
 _LEFT_OUT = {
     "api_key": "it is a secret, and only `spout serve` takes a key",
     "cors_origins": "it is for `spout serve`",
@@ -50,7 +51,7 @@ def plan_deployment(flags: Json, folder: Folder) -> Deployment:
     given = settings.model_dump(mode="json", exclude_unset=True, exclude_none=True, exclude={"defaults"})
     values: Json = {"model": None} | given | {"model": settings.model_name}  # SETTINGS lists the model first.
     warnings = _leave_out(values, flags, folder)
-    if variables := [f"SPOUT_{name.upper()}" for name in [*values, *settings.defaults] if _is_variable(name)]:
+    if variables := list(filter(os.environ.get, (f"SPOUT_{name.upper()}" for name in [*values, *settings.defaults]))):
         warnings.append(f"These variables are set, and count where no flag was given: {', '.join(variables)}.")
     _refuse_secrets(values | settings.defaults, settings)
     _check_default_lora(settings)
@@ -80,10 +81,6 @@ def plan_deployment(flags: Json, folder: Folder) -> Deployment:
     if settings.template:
         values["template"], template = _template(settings.template, folder)
     return Deployment(settings, values, model, sources, template, warnings)
-
-
-def _is_variable(name: str) -> bool:
-    return bool(os.environ.get(f"SPOUT_{name.upper()}"))
 
 
 def _leave_out(values: Json, flags: Json, folder: Folder) -> list[str]:
@@ -172,17 +169,12 @@ def _template(name: str, folder: Folder) -> tuple[str, str]:
     """The project's name for a chat template, and its text."""
     path = Path(name).expanduser()
     text = read_template(name)
-    return name if name in _bundled_templates() else folder.include(path, [path], "templates"), text
-
-
-def _bundled_templates() -> dict[str, Path]:
-    return {path.stem: path for path in TEMPLATES.glob("*.jinja")}
+    return name if name in _BUNDLED_TEMPLATES else folder.include(path, [path], "templates"), text
 
 
 def read_template(name: str) -> str:
-    bundled = _bundled_templates()
     try:
-        return bundled.get(name, Path(name).expanduser()).read_text("utf-8-sig")
+        return _BUNDLED_TEMPLATES.get(name, Path(name).expanduser()).read_text("utf-8-sig")
     except (OSError, UnicodeError) as error:
-        known = ", ".join(sorted(bundled))
+        known = ", ".join(sorted(_BUNDLED_TEMPLATES))
         raise SetupError(f"--template: {name} is neither one of {known} nor a UTF-8 file ({error})") from None
