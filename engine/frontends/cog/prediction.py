@@ -1,9 +1,10 @@
-"""One prediction on Cog's server. `replicate/translation.py` translates its inputs and its output."""
+"""One prediction on Cog's server. Every project's predict.py imports the names in `__all__` from here."""
 
 import asyncio
 from collections.abc import Callable, Iterator
 from concurrent.futures import CancelledError
 from contextvars import Context, copy_context
+from functools import cache
 from pathlib import Path
 
 from cog.input import FieldInfo
@@ -12,12 +13,15 @@ from ...core import Engine
 from ...request.errors import SpoutError
 from ...request.types import Json
 from ...runtime.stream import Stream
+from ...weights.baking import make_baked_files_readable
 from ..request_log import RequestLog
 from .cancel import on_cancel
-from .setup import after_first_prediction, check_health, set_up
+from .setup import check_health, set_up
 from .translation import INTERVAL, Translation
 
 __all__ = ["check_health", "set_up", "start_prediction"]
+# `cog predict` stops its container after one prediction, which may have compiled kernels that only root can read.
+_after_first_prediction = cache(make_baked_files_readable)
 
 
 def start_prediction(engine: Engine, inputs: Json, record_metric: Callable[[str, object], object]) -> Iterator[str]:
@@ -37,12 +41,12 @@ def start_prediction(engine: Engine, inputs: Json, record_metric: Callable[[str,
 
 
 def _prediction_id(context: Context) -> object:
-    """Coglet gives no other access to it. Without it, the line of log gets an id of its own."""
+    """Coglet exposes the id only in a context variable. If that is missing, the request log makes up an id."""
     return next((value for variable, value in context.items() if variable.name == "_coglet_prediction_id"), None)
 
 
 def _logged(output: Iterator[str], entry: RequestLog, context: Context) -> Iterator[str]:
-    """Cog tells whose log a line is by the context of `predict`, which it doesn't keep for the generator."""
+    """Write the log line in the context of `predict`. Otherwise Cog wouldn't add it to this prediction's logs."""
     status = "canceled"
     try:
         yield from output
@@ -67,4 +71,4 @@ def _output(stream: Stream, translation: Translation, hub_cache: Path) -> Iterat
     except CancelledError:
         raise asyncio.CancelledError from None
     finally:
-        after_first_prediction(hub_cache)
+        _after_first_prediction(hub_cache)

@@ -21,7 +21,7 @@ _KEYWORDS = {
     **{"ge": "minimum", "le": "maximum", "min_length": "minLength", "max_length": "maxLength"},
     **{"regex": "pattern", "accept": "x-cog-accept"},
 }
-# Cog strips a string's quotes, and nothing else. It reads no other prefix than this one.
+# Cog strips a string's quotes and decodes no escape. The only prefix that it understands is `r`.
 _STRING = re.compile(r"""(?:"{3}|'{3})(.*).{3}|r?["'](.*).""", re.DOTALL)
 
 
@@ -40,13 +40,10 @@ class _Source:
             match node:
                 case ast.Assign([ast.Name(name)], value) | ast.AnnAssign(ast.Name(name), _, ast.expr() as value):
                     self._constants[name] = value
-
-    @property
-    def predict(self) -> ast.AsyncFunctionDef:
-        for node in ast.walk(self.module):
-            if isinstance(node, ast.AsyncFunctionDef) and node.name == "predict":
-                return node
-        raise SetupError(f"{self.path} has no `async def predict`.")
+        methods = (node for node in ast.walk(self.module) if isinstance(node, ast.AsyncFunctionDef))
+        if not (predict := next((method for method in methods if method.name == "predict"), None)):
+            raise SetupError(f"{path} has no `async def predict`.")
+        self.predict = predict
 
     def resolve(self, node: ast.expr) -> Any:
         """A literal, or the name of one that the module assigns."""
@@ -71,10 +68,6 @@ class _Source:
             case ast.Dict(keys, values):
                 return {str(self.literal(key)): self.literal(value) for key, value in zip(keys, values, strict=True)}
         raise ValueError(f"Cog can't read {ast.unparse(node) if node else '**'}")
-
-
-def predict_method(path: Path) -> ast.AsyncFunctionDef:
-    return _Source(path).predict
 
 
 def max_concurrency(path: Path) -> int | None:
@@ -114,23 +107,21 @@ def _keywords(source: _Source, default: ast.expr | None) -> Json:
         raise ValueError("Cog reads only Input(...), and only its keywords, such as default=")
     if unknown := [keyword.arg for keyword in default.keywords if keyword.arg not in _KEYWORDS]:
         raise ValueError(f"Cog reads no {unknown[0] or '**'} in Input(...)")
-    named = ("default", "description", "choices")  # Only these can be the name of a constant.
+    named = ("default", "description", "choices")  # Cog looks up a module's constant only for these keywords.
     return {
-        _KEYWORDS[keyword.arg or ""]: (source.resolve if keyword.arg in named else source.literal)(keyword.value)
+        str(keyword.arg): (source.resolve if keyword.arg in named else source.literal)(keyword.value)
         for keyword in default.keywords
     }
 
 
-def _input(source: _Source, argument: ast.arg, default: ast.expr | None, enums: Json) -> Json:
-    """An input with choices refers to a schema of its own, which is added to `enums`."""
-    if not argument.annotation:
-        raise ValueError("it needs a type")
-    name, kinds = argument.arg, _alternatives(argument.annotation)
+def input_schema(name: str, annotation: ast.expr, keywords: Json, enums: Json) -> Json:
+    """`keywords` are those of Cog's `Input`. An input with choices gets a schema of its own, added to `enums`."""
+    kinds = _alternatives(annotation)
     nullable = {"nullable": True} if None in kinds else {}
     types: list[Json] = [kind | nullable for kind in kinds if kind]
     if not types:
         raise ValueError("it needs a type beside None")
-    keywords = _keywords(source, default)
+    keywords = {_KEYWORDS[keyword]: value for keyword, value in keywords.items()}
     if not nullable and keywords.get("default") is None:
         keywords.pop("default", None)
     if len(types) > 1 and keywords.keys() & {"choices", "minimum", "maximum", "minLength", "maxLength", "pattern"}:
@@ -148,7 +139,7 @@ def _ref(name: str) -> Json:
 
 
 def _object(title: str, **properties: Json | str) -> Json:
-    """A property that is a string stands for that type, under its own name as title."""
+    """A property given as a string has that type, and its name as its title."""
     expanded = {
         name: {"type": value, "title": name.replace("_", " ").title()} if isinstance(value, str) else value
         for name, value in properties.items()
@@ -216,7 +207,10 @@ def openapi_schema(path: Path) -> Json:
     enums: Json = {}
     for order, (argument, default) in enumerate(zip(signature.args[1:], defaults[1:], strict=True)):
         try:
-            inputs[argument.arg] = _input(source, argument, default, enums) | {"x-order": order}
+            if not argument.annotation:
+                raise ValueError("it needs a type")
+            schema = input_schema(argument.arg, argument.annotation, _keywords(source, default), enums)
+            inputs[argument.arg] = schema | {"x-order": order}
         except ValueError as error:
             raise SetupError(f"{path}: {argument.arg} must use plain types and literals: {error}") from None
     predict = _operation(

@@ -5,15 +5,13 @@ import inspect
 import logging
 import os
 from collections.abc import Callable
-from functools import cache
-from pathlib import Path
 from typing import Any
 
 import coglet
 from cog.input import FieldInfo
 
 from ...core import Engine, MakeEngine
-from ...request.defaults import DEFAULTABLE, JSON_FIELDS, from_text
+from ...request.defaults import DEFAULTABLE, JSON_FIELDS, from_text, merge_defaults, merge_fields
 from ...request.errors import EngineError
 from ...request.fields import ALIASES
 from ...request.types import Json
@@ -23,42 +21,39 @@ from ...weights.hub import configure_hub
 from .. import request_log
 from ..lifecycle import show_progress
 from .cancel import keep_early_cancels
-from .files import guard_image_urls
-from .translation import input_default
+from .inputs import INPUTS
 
-_SERVERS_STDERR = 101  # The descriptor at which coglet 0.23's worker keeps it.
+_SERVERS_STDERR = 101  # Coglet 0.23's worker keeps the server's stderr open at this descriptor.
 
 
 def set_up(predictor: Any, weights: object = None, make_engine: MakeEngine = Engine, **values: Any) -> Engine:
-    """Load and warm the engine. `values` are settings and defaults for requests.
-
-    `SPOUT_` variables come first, then `weights` (COG_WEIGHTS) for the model, then `values`, and then the defaults of
-    the inputs of `predict`.
-    """
+    """Load and warm the engine. `weights` is COG_WEIGHTS, and `values` are the SETTINGS of predict.py."""
     keep_early_cancels()
     show_progress()
     _show_request_log()
     predict = inspect.unwrap(type(predictor).predict)
-    variables = Settings().model_dump(exclude_unset=True)
-    own = Settings(**values)
-    defaults = edited_defaults(predict) | own.defaults | variables.get("defaults", {})
-    chosen: Json = {"model": weights} if weights else {}
-    settings = Settings(**own.model_dump() | chosen | variables | {"defaults": defaults})
-    configure_hub()  # `hub_cache` can import huggingface_hub.
-    atexit.register(make_baked_files_readable, settings.hub_cache)  # For the kernels of later predictions.
+    settings = Settings(**predictor_settings(predict, values, weights))
+    configure_hub()  # `hub_cache` can import huggingface_hub, which reads its variables only once.
+    atexit.register(make_baked_files_readable, settings.hub_cache)  # Later predictions can compile more kernels.
     try:
         engine = make_engine(settings)
     finally:
         make_baked_files_readable(settings.hub_cache)
     _use_defaults(predict, engine.settings.defaults)
-    guard_image_urls(predict, engine)
+    _guard_image_urls(predict, engine)
     return engine
 
 
-@cache
-def after_first_prediction(hub_cache: Path) -> None:
-    """A prediction can compile more kernels, and `cog predict` stops its container after one. Later calls are free."""
-    make_baked_files_readable(hub_cache)
+def predictor_settings(predict: Callable[..., Any], values: Json, weights: object = None) -> Json:
+    """The arguments for `Settings`, on Cog and on RunPod.
+
+    `SPOUT_` variables come first, then `weights` for the model, then `values`, and then the defaults that the project's
+    owner changed in the signature of `predict`.
+    """
+    variables, own = Settings(), Settings(**values)
+    defaults = merge_fields(variables.defaults, own.defaults, _edited_defaults(predict))
+    given = own.model_dump(exclude_unset=True) | ({"model": weights} if weights else {})
+    return given | variables.model_dump(exclude_unset=True) | {"defaults": defaults}
 
 
 def check_health(engine: Engine) -> bool:
@@ -68,7 +63,7 @@ def check_health(engine: Engine) -> bool:
 
 
 def _show_request_log() -> None:
-    """Cog's server repeats each prediction's log in its own, but not at the quiet level that `spout cog` gives it."""
+    """Log requests to the server's stderr. At the log level that `spout cog` sets, Cog wouldn't print them."""
     if coglet.server.active and coglet.__version__.startswith("0.23.") and os.environ.get("COG_LOG_LEVEL") == "error":
         request_log.log.handlers = [logging.StreamHandler(open(_SERVERS_STDERR, "w", closefd=False))]  # noqa: SIM115
 
@@ -81,19 +76,34 @@ def _literals(predict: Callable[..., Any]) -> Json:
     return dict(vars(predict).setdefault("spout_literals", literals))
 
 
-def edited_defaults(predict: Callable[..., Any]) -> Json:
+def _edited_defaults(predict: Callable[..., Any]) -> Json:
+    """The literals that differ from Spout's own defaults. They count as the deployment's."""
     return {
         ALIASES.get(name, name): from_text(name, value) if isinstance(value, str) and name in JSON_FIELDS else value
         for name, value in _literals(predict).items()
-        if name in (*DEFAULTABLE, *ALIASES) and value not in (None, input_default(name, {}))
+        if name in (*DEFAULTABLE, *ALIASES) and value not in (None, INPUTS[name].default)
     }
 
 
-def _use_defaults(predict: Any, defaults: Json) -> None:
-    """Cog leaves an omitted input to Python's defaults. A caller who sends the built-in value then still gets it."""
-    values = {
-        name: None if name in ALIASES else defaults.get(name, value) for name, value in _literals(predict).items()
-    }
+def _use_defaults(predict: Any, deployment: Json) -> None:
+    """Put the deployment's defaults into the signature of `predict`, where Cog looks for an input that was omitted.
+
+    Otherwise an omitted input couldn't be told from one that a caller set to the literal in predict.py.
+    """
+    literals = _literals(predict)
+    defaults = merge_defaults(deployment, literals)
+    values = {name: None if name in ALIASES else defaults.get(name) for name in literals}
     keyword_only = predict.__kwdefaults__ or {}
     predict.__defaults__ = tuple(value for name, value in values.items() if name not in keyword_only)
     predict.__kwdefaults__ = {name: values[name] for name in keyword_only} or None
+
+
+def _guard_image_urls(predict: Callable[..., Any], engine: Engine) -> None:
+    """Cog fetches a `Path` input from any host, which is how Replicate hands over an upload.
+
+    Where the deployment lists its hosts, or the model takes no images, Cog is told that the input is text. The URLs
+    then reach Spout, which applies its own rules. This can go once Cog can limit what it fetches.
+    """
+    annotations = predict.__annotations__
+    if "images" in annotations and (engine.settings.allowed_hosts or not engine.info.takes_images):
+        annotations["images"] = list[str] | None

@@ -37,7 +37,9 @@ def init(
         )
     try:
         if refresh:
-            warnings = _refresh(flags, Folder(folder))
+            copies, warnings = refresh_project(flags, Folder(folder))
+            for copy in copies:
+                print(f"Copied {copy.source} to {copy.place}.")
         elif upgrade:
             warnings = _upgrade(Folder(folder), runpod)
         else:
@@ -53,13 +55,6 @@ def init(
     return 0
 
 
-def _refresh(flags: Json, folder: Folder) -> list[str]:
-    copies, warnings = refresh_project(flags, folder)
-    for copy in copies:
-        print(f"Copied {copy.source} to {copy.place}.")
-    return warnings
-
-
 def _upgrade(folder: Folder, runpod: bool) -> list[str]:
     upgrade = upgrade_project(folder, runpod)
     if upgrade.changed:
@@ -70,7 +65,7 @@ def _upgrade(folder: Folder, runpod: bool) -> list[str]:
 
 
 def _create(flags: Json, folder: Folder, runpod: bool, force: bool) -> Advice:
-    if not force:  # Before the wait for the Hub.
+    if not force:  # Refuse now, so that the user doesn't first wait for the Hub.
         folder.check_free([*COG_FILES, *(RUNPOD_FILES if runpod else ())])
     deployment = plan_deployment(flags, folder)
     advice = advise(deployment)

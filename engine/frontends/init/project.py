@@ -9,14 +9,15 @@ from typing import Any
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
 from ...request.types import Json
+from ..cog.inputs import INPUTS
+from ..cog.package import GPU_REQUIREMENTS
 from .advice import Advice
 from .deployment import Deployment
 from .folder import IGNORED
-from .inputs import EVERY, USUAL, parameter, write_inputs
+from .inputs import USUAL, parameter, write_inputs
 from .literals import python_literal
 from .release import PLUGINS, parse_pins, plugin_requirement
 from .requirements import VENDOR, pinned_requirements
-from .wheel import GPU_REQUIREMENTS
 
 COG_FILES = ("predict.py", "cog.yaml", "README.md", "requirements.txt", ".dockerignore", ".gitignore")
 RUNPOD_FILES = ("handler.py", "Dockerfile")
@@ -24,7 +25,7 @@ RUNPOD_FILES = ("handler.py", "Dockerfile")
 _THINKING_INPUTS = ("thinking", "max_thinking_tokens", "include_reasoning")
 _THINKS = re.compile(r"think|<\|channel\|>analysis|<\|inner_prefix\|>", re.IGNORECASE)
 _VISION_KEYS = {"vision_config", "image_token_id", "image_token_index", "img_processor", "mm_vision_tower"}
-# What `spout fetch` needs to fetch the same files as the project's start.
+# Without these settings, `spout fetch` would download other files than the project loads.
 _FETCH_SETTINGS = ("model", "revision", "base_model", "speculation", "loras", "trust_remote_code", "allow_pickle")
 
 _TEMPLATES = Environment(
@@ -52,10 +53,10 @@ def project_files(title: str, deployment: Deployment, advice: Advice, wheel: str
     variables = {
         "name": re.sub(r"[^a-z0-9]+", "-", title.lower()).strip("-") or "model",
         "model": deployment.values["model"],
-        "settings": python_literal(deployment.values | inputs.hidden),
+        "settings": python_literal(deployment.values | inputs.settings),
         "concurrency": settings.max_concurrency,
         "inputs": inputs,
-        "other_inputs": [parameter(name) for name in EVERY if name not in left_out],
+        "other_inputs": [parameter(name) for name in INPUTS if name not in left_out],
         "advice": advice,
         "fetch": _fetch_command(deployment.values),
         "cache_dir": deployment.values.get("cache_dir"),
