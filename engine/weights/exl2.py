@@ -1,4 +1,4 @@
-"""A reader for ExLlamaV2's EXL2 matrices. docs/weights.md describes the format."""
+"""A reader for ExLlamaV2's EXL2 matrices. docs/models.md describes the format."""
 
 from collections.abc import Mapping
 

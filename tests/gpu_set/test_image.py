@@ -95,7 +95,7 @@ def test_a_second_start_would_find_the_compile_cache_and_ninja(derive, image, tm
     ],
 )
 def test_the_documented_fast_starts_skip_compiling(derive, arguments, graphs):
-    assert arguments in (ROOT / "docs/cold-start.md").read_text()
+    assert arguments in (ROOT / "docs/operations.md").read_text()
     derived = derive(SPOUT_ENGINE_ARGS=arguments)
     assert (derived["compiles"], derived["graphs"]) == (False, graphs)
 

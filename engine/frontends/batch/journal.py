@@ -1,6 +1,6 @@
 """A batch's journal: each record is appended as it finishes, and the output is made from it.
 
-Later releases must open this format. docs/batches.md describes it.
+Later releases must open this format. docs/terminal.md describes it.
 """
 
 import errno

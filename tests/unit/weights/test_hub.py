@@ -87,4 +87,4 @@ def test_retries_end_when_the_last_caller_leaves(tiny_hub, monkeypatch):
 def test_the_docs_state_the_time_limit(monkeypatch):
     monkeypatch.undo()
     seconds = hub.LISTING_TIMEOUT_SECONDS * (len(hub.RETRY_PAUSE_SECONDS) + 1) + sum(hub.RETRY_PAUSE_SECONDS)
-    assert f"An error after {seconds:.0f} s" in (ROOT / "docs/weights.md").read_text()
+    assert f"An error after {seconds:.0f} s" in (ROOT / "docs/models.md").read_text()

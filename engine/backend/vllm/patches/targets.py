@@ -1,6 +1,6 @@
 """What the patches replace, override or write to in the GPU's vLLM, and its private names that they read.
 
-A start checks each of these before it leans on it. docs/upgrading.md has the command that tries them on a new release.
+A start checks each of these before it leans on it. docs/testing.md has the command that tries them on a new release.
 """
 
 from .target import Target

@@ -479,7 +479,7 @@ def test_the_runpod_handler_leaves_root_with_the_projects_settings(folder, tmp_p
 
 
 def test_the_docs_settings_reach_the_engine_from_the_checkouts_predictor(folder, monkeypatch):
-    (example,) = re.findall(r"```python\n(SETTINGS.*?)```", (ROOT / "docs/replicate.md").read_text(), re.DOTALL)
+    (example,) = re.findall(r"```python\n(SETTINGS.*?)```", (ROOT / "docs/ship.md").read_text(), re.DOTALL)
     source, count = re.subn(r"(?m)^SETTINGS.*\n", lambda _: example, (ROOT / "predict.py").read_text())
     write(folder, {"predict.py": source.encode()})
     assert count == 1 and inputs_of(folder) == inputs_of(ROOT)
