@@ -9,6 +9,7 @@ from engine.request.fields import ALIASES
 from engine.settings import DEFAULT_MODELS
 from tests.support.models import ROOT
 
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 INPUTS = (ROOT / "docs/inputs.md").read_text()
 ROWS = {row[0]: row[1:] for row in re.findall(r"^\| `(\w+)` \|(.*?)\|(.*?)\|", INPUTS, re.MULTILINE)}
 
@@ -33,10 +34,10 @@ def test_names_are_all_there():
     assert all(f"`{name}`" in (ROOT / "docs/runpod.md").read_text() for name in SETTING_VARIABLES | ENGINE_VARIABLES)
 
 
-@pytest.mark.parametrize("page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links(page):
-    for path, anchor in re.findall(r"\]\((?!https:)([^)#]+)#?([^)]*)\)", page.read_text()):
-        target = page.parent / path
+    for path, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / path if path else page
         assert target.exists()
         if anchor:
             titles = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
