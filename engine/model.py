@@ -180,7 +180,7 @@ class Model:
         """Add the grammar, if the request needs one."""
         if constraint := prepared.output_format.constraint:
             grammar = await self.backend.compile_grammar(constraint, prepared.request.answer_prefix or "")
-            prepared.params = replace(prepared.params, schema=grammar)
+            prepared.params = replace(prepared.params, grammar=grammar)
 
     async def generate(
         self, prepared: PreparedRequest, choice: int, stream: Stream, arrived: float, on_step: Callable[[], object]

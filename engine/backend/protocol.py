@@ -78,7 +78,7 @@ class DecodeParams:
     min_tokens: int
     seed: int
     end_tokens: frozenset[int]
-    schema: Grammar | None = None
+    grammar: Grammar | None = None
     written: Sequence[int] = ()  # Tokens that the answer already has. They count towards its limits and penalties.
     # The tokens allowed at the first new position, and at each later one. A mask that leaves no token is ignored.
     first_tokens: TokenMask | None = None

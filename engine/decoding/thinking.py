@@ -54,7 +54,7 @@ class Thinking:
             params,
             sampling=replace(params.sampling, allowed_token_ids=None),
             sequences=[ids[:length] for ids, length in zip(params.sequences, self.prompt_lengths, strict=True)],
-            schema=None,
+            grammar=None,
             first_tokens=None,
         )
         written: list[int] = []
@@ -181,7 +181,7 @@ class _FirstStage:
 
 def _constrains_start(request: Request, params: DecodeParams) -> bool:
     """Whether the request says how the answer must begin."""
-    return bool(params.schema or request.answer_prefix or request.allowed_token_ids)
+    return bool(params.grammar or request.answer_prefix or request.allowed_token_ids)
 
 
 def _forced(tokens: list[int], alternatives: int | None) -> Step:

@@ -144,10 +144,6 @@ class Prompter:
         """Tokenise text that follows other tokens. SentencePiece would put a space before it if it stood first."""
         return self._escaper.encode(self._eos + text)[1 if self._eos else 0 :]
 
-    def without_second_bos(self, ids: list[int]) -> list[int]:
-        """For ids from a tokenizer that adds BOS even to text that begins with it."""
-        return ids[1:] if ids[:2] == [self._bos] * 2 else ids
-
     def turns(self, messages: list[Message], tools: list[Json] | None, system_prompt: str | None = None) -> list[Json]:
         """A conversation as the template takes it."""
         if system_prompt is None and not any(message.is_system for message in messages):

@@ -42,7 +42,7 @@ def test_a_working_engine_passes(engine, name):
         (
             "schema",
             "engine.backend.vllm.client.VllmBackend._params",
-            lambda backend, decode_params: params(backend, replace(decode_params, schema=None)),
+            lambda backend, decode_params: params(backend, replace(decode_params, grammar=None)),
             "doesn't fit the schema",
         ),
         ("cancelling", "engine.Stream.bind", lambda stream, abort: None, "still running"),

@@ -98,9 +98,9 @@ class VllmBackend:
         async with aclosing(self._generate(params, self._params(params))) as outputs:
             async for result in outputs:
                 output = result.outputs[0]
-                if output.finish_reason == "error" and params.schema:
+                if output.finish_reason == "error" and params.grammar:
                     raise RequestError(
-                        params.schema.constraint.field, "has a grammar that could not be followed to its end"
+                        params.grammar.constraint.field, "has a grammar that could not be followed to its end"
                     )
                 if output.finish_reason in ("abort", "error"):
                     raise EngineError(f"vLLM ended the request with an {output.finish_reason}.")
@@ -175,7 +175,7 @@ class VllmBackend:
         self._log.close()
 
     def _params(self, params: DecodeParams) -> SamplingParams:
-        sampling, constraint = params.sampling, params.schema and params.schema.constraint
+        sampling, constraint = params.sampling, params.grammar and params.grammar.constraint
         top_k = sampling.top_k if 0 < sampling.top_k < self.vocabulary_size else self.vocabulary_size
         # XTC must run after top-k, top-p and min-p, so `BatchSampler` applies them in vLLM's place.
         truncation = (

@@ -148,8 +148,8 @@ def test_a_constraint_begins_after_the_thinking(name, fields):
     answer, calls = ask(name, *replies, sizes=[3] * 20, mix_prompt="Ho", return_token_ids=True, logprobs=1, **fields)
     assert (answer.reasoning, answer.text) == ("Ada is 36.", PERSON)
     thinking, answering = calls
-    assert not (thinking.schema or thinking.sampling.allowed_token_ids)
-    assert (answering.schema or answering.sampling.allowed_token_ids) and not answering.written
+    assert not (thinking.grammar or thinking.sampling.allowed_token_ids)
+    assert (answering.grammar or answering.sampling.allowed_token_ids) and not answering.written
     for half in (0, 1):
         assert added_to_prompt(name, calls, half) == family.opening + "Ada is 36." + family.closing
     assert decode(name, answer.token_ids) == family.reply("Ada is 36.", PERSON)
@@ -244,7 +244,7 @@ def test_the_choice_between_a_call_and_json_follows_the_thinking(name):
     call = f'<tool_call>[{{"name": "weather", "parameters": {CALL}}}]'
     answer, calls = ask(name, family.reply("Hm.", "x"), call + family.end, **fields)
     assert (answer.reasoning, answer.text, answer.tool_calls[0].function.arguments) == ("Hm.", "", CALL)
-    assert (calls[0].schema, calls[1].schema.constraint.kind) == (None, "grammar")
+    assert (calls[0].grammar, calls[1].grammar.constraint.kind) == (None, "grammar")
     answer, _ = ask(name, family.reply("Hm.", "x"), PERSON + family.end, **fields)
     assert (answer.reasoning, answer.text, answer.tool_calls) == ("Hm.", PERSON, ())
 
@@ -303,9 +303,9 @@ def test_gpt_oss_chooses_between_a_call_and_json(first, fields):
     final, thought = FAMILIES["gpt-oss"].header, "" if fields else ANALYSIS
     fields = fields | {"tools": [WEATHER], "response_format": PERSON_FORMAT, "return_token_ids": True}
     answer, calls = ask("gpt-oss", *first, thought + CALL_HEADERS[0] + CALL + "<|call|>", **fields)
-    assert (answer.text, answer.tool_calls[0].function.arguments, calls[-1].schema) == ("", CALL, None)
+    assert (answer.text, answer.tool_calls[0].function.arguments, calls[-1].grammar) == ("", CALL, None)
     answer, calls = ask("gpt-oss", *first, thought + final + "Free text.", PERSON + "<|return|>", **fields)
-    assert (answer.text, answer.tool_calls, calls[-1].schema.constraint.field) == (PERSON, (), "response_format")
+    assert (answer.text, answer.tool_calls, calls[-1].grammar.constraint.field) == (PERSON, (), "response_format")
     assert decode("gpt-oss", answer.token_ids) == "".join(first) + thought + final + PERSON + "<|return|>"
 
 
@@ -344,7 +344,7 @@ def test_a_model_without_a_switch_is_stopped_only_if_it_begins_to_think():
 def test_without_thinking_the_prompt_closes_the_block_and_one_request_does(name, off):
     family = FAMILIES[name]
     answer, (call,) = ask(name, "a" + family.end, choices=["a"], **off)
-    assert (answer.reasoning, answer.text) == ("", "a") and call.schema
+    assert (answer.reasoning, answer.text) == ("", "a") and call.grammar
     blank = "\n" if family.closing.endswith("\n") else ""
     assert decode(name, call.sequences[0]).endswith(family.opening + blank + family.closing)
 

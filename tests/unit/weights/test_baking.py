@@ -69,14 +69,13 @@ def test_kernels_of_the_set_up_and_of_the_prediction(cache):
         assert unreadable(cache) == []
 
 
-def test_kernels_of_a_set_up_that_failed(cache, monkeypatch):
+def test_kernels_of_a_set_up_that_failed(cache):
     def compile_and_fail(_):
         compile_kernels(cache, "set-up")
         raise SetupError("The GPU's memory is full.")
 
-    monkeypatch.setattr(setup, "Engine", compile_and_fail)
     with pytest.raises(SetupError, match="memory is full"):
-        set_up(Predictor(), cache_dir=cache)
+        set_up(Predictor(), make_engine=compile_and_fail, cache_dir=cache)
     assert unreadable(cache) == []
 
 

@@ -80,7 +80,7 @@ def extra_args(params: DecodeParams, top_k: int) -> Json | None:
     sampling = params.sampling
     values: Json = {
         "written": list(params.written),
-        "grammar_prefix": params.schema and params.schema.prefix,
+        "grammar_prefix": params.grammar and params.grammar.prefix,
         "first_mask": _pack(params.first_tokens),
         "later_mask": _pack(params.later_tokens),
     }

@@ -1,9 +1,0 @@
-"""Edges of /v1 that the test model can't reach."""
-
-from engine.prompt.prompter import Prompter
-from tests.support.models import mistral_tokenizer
-
-
-def test_a_completion_that_begins_with_bos_keeps_one():
-    for text in ("<s>Q: Hi", "Q: Hi"):
-        assert Prompter(mistral_tokenizer()).without_second_bos(mistral_tokenizer().encode(text)).count(1) == 1
