@@ -37,14 +37,17 @@ def _from_path(value: Any) -> Any:
 
 
 def _from_json(value: Any) -> Any:
-    return json.loads(value) if isinstance(value, str) else value
+    try:
+        return json.loads(value) if isinstance(value, str) else value
+    except RecursionError:
+        raise ValueError("is nested too deeply") from None
 
 
 def _split(value: Any) -> Any:
     """A list can be typed as a JSON array, or with commas or spaces between its items."""
     if not isinstance(value, str):
         return value
-    return json.loads(value) if value.lstrip().startswith('["') else value.replace(",", " ").replace("[]", "").split()
+    return _from_json(value) if value.lstrip().startswith('["') else value.replace(",", " ").replace("[]", "").split()
 
 
 Source = Annotated[str | None, BeforeValidator(_from_path)]
@@ -117,14 +120,16 @@ class Settings(BaseSettings):
         """A browser sends an origin in lower case, with no trailing slash or default port. No other would match."""
         origins = [re.sub(r"^(http://.*):80$|^(https://.*):443$", r"\1\2", one.lower().rstrip("/")) for one in origins]
         if wrong := [origin for origin in origins if not re.fullmatch(r"\*|[a-z][\w+.-]*://[^/*]+", origin)]:
-            raise ValueError(f"{wrong[0]} should be * or an origin, like https://example.com or http://localhost:3000")
+            raise ValueError(
+                f"{ascii(wrong[0])[1:-1]} should be * or an origin, like https://example.com or http://localhost:3000"
+            )
         return origins
 
     @field_validator("allowed_hosts")
     @classmethod
     def _check_hosts(cls, hosts: list[str]) -> list[str]:
         if wrong := [host for host in hosts if "/" in host or "*" in host.removeprefix("*.")]:
-            raise ValueError(f"{wrong[0]} should be a host, like example.com, *.example.com or minio:9000")
+            raise ValueError(f"{ascii(wrong[0])[1:-1]} should be a host, like example.com, *.example.com or minio:9000")
         return hosts
 
     @property

@@ -11,7 +11,7 @@ from dataclasses import replace
 from types import SimpleNamespace
 from unittest.mock import patch
 
-from hypothesis import assume, example, given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from PIL import Image
 from yarl import URL
@@ -50,9 +50,11 @@ urls = st.tuples(
 
 
 @given(st.sampled_from([*Settings.model_fields, *DEFAULTABLE]), typed)
+@example("engine_args", "[" * 5000)
+@example("cors_origins", '["a",' + "[" * 5000)
+@example("cors_origins", "\udcff")
+@example("allowed_hosts", "/\udcff")
 def test_fuzz_a_variable_is_taken_or_refused_by_name(name, text):
-    # `Settings` raises RecursionError for deeply nested JSON, and UnicodeEncodeError for a surrogate.
-    assume(text.count("[") < 1000 and (text.isascii() or name not in Settings.model_fields))
     with patch.dict(os.environ, {f"SPOUT_{name.upper()}": text}):
         try:
             Settings()
