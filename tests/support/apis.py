@@ -8,7 +8,6 @@ import httpx
 from hypothesis import strategies as st
 
 from engine.backend.protocol import Step
-from engine.frontends.apis.openai.api import OpenAI
 from engine.frontends.runpod.worker import streaming_handler
 from engine.prompt.images import load_images
 from engine.request.messages import ToolCall
@@ -73,7 +72,7 @@ class Deployment:
     def on_runpod(self, route, body, on_output=lambda: None):
         async def run():
             parts, job = [], {"input": {"openai_route": route, "openai_input": body}}
-            async for part in streaming_handler(self.engine, OpenAI(self.engine))(job):
+            async for part in streaming_handler(self.engine)(job):
                 parts.append(part)
                 on_output()
             return parts

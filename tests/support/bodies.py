@@ -1,6 +1,6 @@
 """For each route, valid bodies that between them use all that it translates."""
 
-from engine.frontends.apis.openai import fields
+from engine.frontends.apis import fields
 from engine.request.fields import ALIASES, Request
 
 from .models import PERSON, PERSON_FORMAT, WEATHER

@@ -134,7 +134,7 @@ def test_listening_beyond_loopback_warns(host, warns, caplog):
 
 
 def test_runpods_simple_handler_stops_at_chatmls_end():
-    request = simple_request({"prompt": "Hi", "stop": "x"})
+    request = simple_request({"prompt": "Hi", "stop": "x"}, {})
     assert (request.stop, request.prompt_template, request.repetition_penalty) == (
         ["x", "<|im_end|>"],
         "{prompt}",

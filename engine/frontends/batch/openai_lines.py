@@ -11,12 +11,15 @@ from ...request.limits import check_size
 from ...request.outputs import Chunk
 from ...request.types import Json
 from ...settings import ANY_NAME, Settings
-from ..apis.openai.calls import CompletionCall, read_call
-from ..apis.openai.shapes import CHAT, COMPLETIONS, Reply, error_body
+from ..apis.calls import CompletionCall, read_call
+from ..apis.endpoints import ENDPOINTS
+from ..apis.errors import error_body
+from ..apis.openai.shapes import Reply
 from .rows import CONTENT_FIELDS
 
 OPENAI_INPUT_KEYS = frozenset(["custom_id", "method", "url", "body"])
 OPENAI_RESULT_KEYS = frozenset(["id", "response", "error"])
+_KINDS = {path: endpoint.batch for path, endpoint in ENDPOINTS.items() if endpoint.batch}
 
 
 def is_openai_line(values: Json) -> bool:
@@ -45,11 +48,11 @@ class OpenAIForm:
         if str(values.get("method") or "POST").upper() != "POST":
             raise RequestError("method", "should be POST")
         route = "/v1/" + str(url).lstrip("/").removeprefix("v1/")  # Azure's lines leave out the version.
-        if route not in (CHAT, COMPLETIONS):
-            raise RequestError("url", f"should be {CHAT} or {COMPLETIONS}")
+        if route not in _KINDS:
+            raise RequestError("url", f"should be {' or '.join(_KINDS)}")
         if not isinstance(body, dict):
             raise RequestError("body", "should be a JSON object")
-        self._chat = route == CHAT
+        self._chat = _KINDS[route] == "chat"
         model = str(body.get("model") or "")
         is_served = model in ("", settings.model, settings.served_name)
         is_adapter = not is_served and _is_adapter(model, settings)

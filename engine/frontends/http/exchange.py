@@ -2,7 +2,7 @@
 
 import asyncio
 import json
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
 from contextlib import aclosing
 from dataclasses import dataclass, field
 from functools import partial
@@ -18,10 +18,13 @@ from ...request.errors import EngineError, RequestError, SpoutError
 from ...request.limits import check_body_size, parse_json
 from ...request.types import Json
 from ...settings import Settings
-from ..apis.openai.shapes import Events
-from .errors import error_shape
-from .gate import refusal
+from ..apis.events import Events
+from ..apis.fields import printable_names
+from ..sse import server_sent_text
+from .errors import Full, error_shape, refusal
 
+# The least time between a stream's chunks, in seconds. Tokens that come faster share a chunk.
+INTERVAL = 0.02
 # A caller that sends or reads nothing for this long is dropped.
 IDLE_SECONDS = 60
 # The memory for all the bodies that are still arriving. Small ones are let in even when it is full.
@@ -37,10 +40,6 @@ class Admission:
         self.upload_bytes = MAX_UPLOAD_BYTES
 
 
-class _Full(Exception):
-    """The server has no room for this request now."""
-
-
 @dataclass
 class Call:
     """A request's JSON and its size in bytes. A route can set the response's status, and add to its headers."""
@@ -51,21 +50,18 @@ class Call:
     status: int = 200
 
 
+# Replicate's streams have ids, comments and plain text, which an `Event` can't hold, so they come as finished text.
+Produce = Callable[[Call], Awaitable[Json | Events | AsyncGenerator[str, None]]]
+
+
 class MakeExchange(Protocol):
     """Gives a route its response. `bad_request` is the status for a `RequestError`."""
 
-    def __call__(self, produce: Callable[[Call], Awaitable[Json | Events]], bad_request: int) -> Response: ...
+    def __call__(self, produce: Produce, bad_request: int) -> Response: ...
 
 
 class Exchange(Response):
-    def __init__(
-        self,
-        engine: Engine,
-        admission: Admission,
-        produce: Callable[[Call], Awaitable[Json | Events]],
-        bad_request: int,
-    ) -> None:
-        """`bad_request` is the status for a `RequestError`."""
+    def __init__(self, engine: Engine, admission: Admission, produce: Produce, bad_request: int) -> None:
         super().__init__()
         self._engine = engine
         self._admission = admission
@@ -77,13 +73,13 @@ class Exchange(Response):
         try:
             data = await self._read(fastapi.Request(scope, receive))
             if self._admission.places < places:
-                raise _Full
+                raise Full
         except ClientDisconnect:
             return
         except RequestError as error:
             await json_response(error_shape(scope["path"])(error, 413), 413)(scope, receive, send)
             return
-        except _Full:
+        except Full:
             full = refusal(429, "The queue is full. Try again shortly.", {"Retry-After": "1"}, scope["path"])
             await full(scope, receive, send)
             return
@@ -109,7 +105,7 @@ class Exchange(Response):
                     self._admission.upload_bytes -= len(part)
                     check_body_size(data, "body")
                     if self._admission.upload_bytes < 0 and len(data) > _SMALL_BYTES:
-                        raise _Full
+                        raise Full
         except TimeoutError:
             raise RequestError("body", f"took more than {IDLE_SECONDS} s to arrive") from None
         finally:
@@ -131,9 +127,10 @@ class Exchange(Response):
             return
         headers = call.headers | {"content-type": "text/event-stream; charset=utf-8", "cache-control": "no-cache"}
         raw = [(name.lower().encode(), value.encode()) for name, value in headers.items()]
-        async with aclosing(result) as events:
+        async with aclosing(result):
             await send({"type": "http.response.start", "status": 200, "headers": raw})
-            async for text in events:
+            async for item in result:
+                text = item if isinstance(item, str) else await server_sent_text(item)
                 async with asyncio.timeout(IDLE_SECONDS):
                     await send({"type": "http.response.body", "body": text.encode(), "more_body": True})
         await send({"type": "http.response.body"})
@@ -144,6 +141,16 @@ class Exchange(Response):
         if not isinstance(body, dict):
             raise RequestError("body", "should be a JSON object")
         return body
+
+
+def ignored_header(names: list[str]) -> dict[str, str]:
+    return {"X-Spout-Ignored": ", ".join(printable_names(names))[:2048]} if names else {}
+
+
+def documented_body(example: Json, schema: Json | None = None) -> Json:
+    """A route's `openapi_extra`. FastAPI can't derive it, because `Exchange` reads the body."""
+    content = {"application/json": {"schema": schema or {"type": "object"}, "example": example}}
+    return {"requestBody": {"required": True, "content": content}}
 
 
 def json_response(content: Json, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:

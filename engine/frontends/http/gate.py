@@ -1,7 +1,7 @@
 """Who may call: the API key, and the origin of a page."""
 
 import secrets
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from ipaddress import ip_address
 from urllib.parse import urlsplit
@@ -10,13 +10,12 @@ from starlette.datastructures import Headers
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from ...request.errors import SpoutError
 from ...settings import Settings
-from .errors import error_shape
+from .errors import refusal
 
 
 class Gate:
-    def __init__(self, app: ASGIApp, settings: Settings, keyless: Sequence[Callable[[Scope], bool]] = ()) -> None:
+    def __init__(self, app: ASGIApp, settings: Settings, keyless: Sequence[Callable[[Scope], bool]]) -> None:
         """A request needs no key if it is for /health, or if one of `keyless` says so."""
         self._app = app
         self._key = settings.api_key.get_secret_value().encode() if settings.api_key else None
@@ -62,7 +61,3 @@ def _is_address(origin: str) -> bool:
         host = urlsplit(origin).hostname or ""
         return host == "localhost" or bool(ip_address(host))
     return False
-
-
-def refusal(status: int, message: str, headers: Mapping[str, str] | None, path: str = "") -> JSONResponse:
-    return JSONResponse(error_shape(path)(SpoutError(message), status), status, headers)

@@ -7,7 +7,7 @@ from ...request.defaults import build_request
 from ...request.errors import RequestError
 from ...request.fields import RAW_TEMPLATE, Request
 from ...request.types import Json
-from ..apis.openai.shapes import CHAT, COMPLETIONS
+from ..apis.endpoints import CHAT, COMPLETIONS
 
 CHATML_END = "<|im_end|>"
 _NEED_A_CHAT = ("messages", "system_prompt", "mix_system_prompt", "tools", "images")
@@ -34,14 +34,14 @@ def _wants_layout(fields: Json, defaults: Mapping[str, Any]) -> bool:
     return any(fields.get(name, defaults.get(name)) for name in _NEED_A_CHAT)
 
 
-def simple_request(job_input: Any, defaults: Mapping[str, Any] = {}) -> Request:
+def simple_request(job_input: Any, defaults: Mapping[str, Any]) -> Request:
     fields = _flatten(job_input)
     raw = {} if _wants_layout(fields, defaults) or "prompt_template" in defaults else {"prompt_template": RAW_TEMPLATE}
     request = build_request(fields, defaults, {"repetition_penalty": 1.15, **raw})
     return request.model_copy(update={"stop": [*request.stop, CHATML_END]})
 
 
-def worker_vllm_call(job_input: Any, defaults: Mapping[str, Any] = {}) -> tuple[str, Json]:
+def worker_vllm_call(job_input: Any, defaults: Mapping[str, Any]) -> tuple[str, Json]:
     """The OpenAI route and body that a job for worker-vllm stands for."""
     fields = _flatten(job_input)
     for route, body in (("openai_route", "openai_input"), ("route", "body")):

@@ -20,11 +20,11 @@ from ...core import Engine, MakeEngine
 from ...request.errors import EngineError, SetupError, SpoutError
 from ...request.outputs import as_text
 from ...request.types import Json
-from ..apis.anthropic.api import Messages
-from ..apis.openai.api import OpenAI
-from ..apis.responses.api import Responses
+from ..apis.calls import ApiCall
+from ..apis.endpoints import dispatch
 from ..lifecycle import LAST_WORDS_SECONDS, STOP_SIGNALS
 from ..request_log import RequestLog
+from ..sse import server_sent_text
 from .inputs import simple_request, worker_vllm_call
 from .variables import worker_vllm_settings
 
@@ -74,11 +74,9 @@ def simple_handler(engine: Engine) -> Callable[[Json], Awaitable[str | Json]]:
     return handle
 
 
-def streaming_handler(engine: Engine, openai: OpenAI) -> Callable[[Json], AsyncGenerator[str | Json, None]]:
-    apis = {route: api for api in (Responses(engine), Messages(engine)) for route in (api.route, api.count_route)}
-
+def streaming_handler(engine: Engine) -> Callable[[Json], AsyncGenerator[str | Json, None]]:
     async def handle(job: Json) -> AsyncGenerator[str | Json, None]:
-        events: list[str] = []
+        unsent: list[str] = []
 
         async def answer_and_log() -> Json | None:
             with _logged(engine, job) as entry, entry.collecting():
@@ -86,27 +84,27 @@ def streaming_handler(engine: Engine, openai: OpenAI) -> Callable[[Json], AsyncG
 
         async def answer() -> Json | None:
             route, body = worker_vllm_call(job.get("input"), engine.settings.defaults)
-            result = await (apis.get(route) or openai).answer(route, body, INTERVAL)
+            result = await dispatch(ApiCall(engine, route, body, len(json.dumps(body)), INTERVAL))
             if isinstance(result, dict):
                 _check_result(_size(result))
                 return result
             size = 0
             async with aclosing(result):
-                async for event in result:
-                    _check_result(size := size + _size(event))  # The result repeats the whole stream.
-                    if event.startswith(('data: {"error"', "event: error\n")):
-                        data = event.partition("data: ")[2].partition("\n")[0]
-                        raise SpoutError(json.loads(data)["error"]["message"])
-                    events.append(event)
+                async for events in result:
+                    text = await server_sent_text(events)
+                    _check_result(size := size + _size(text))  # The job's result repeats the whole stream.
+                    if events and (message := events[0].error_message) is not None:
+                        raise SpoutError(message)
+                    unsent.append(text)
             return None
 
         answering = asyncio.wrap_future(engine.submit(answer_and_log()))
         try:
-            while events or not answering.done():
+            while unsent or not answering.done():
                 await asyncio.wait([answering], timeout=INTERVAL)
-                if ready := len(events):
-                    yield "".join(events[:ready])
-                    del events[:ready]
+                if ready := len(unsent):
+                    yield "".join(unsent[:ready])
+                    del unsent[:ready]
             if whole := answering.result():
                 yield whole
         except SpoutError as error:
@@ -142,7 +140,7 @@ def work(flags: Json, stream: bool, sdk_arguments: list[str], make_engine: MakeE
         with chdir(state):
             import runpod
 
-        handler: Callable[[Json], Any] = streaming_handler(engine, OpenAI(engine)) if stream else simple_handler(engine)
+        handler: Callable[[Json], Any] = streaming_handler(engine) if stream else simple_handler(engine)
         _bound_shutdown(engine, state)
         sys.argv[1:] = sdk_arguments
         runpod.serverless.start(

@@ -14,8 +14,7 @@ from hypothesis import strategies as st
 
 from engine import RequestError
 from engine.backend.protocol import Logprobs
-from engine.frontends.apis.openai.api import OpenAI
-from engine.frontends.apis.openai.calls import read_call
+from engine.frontends.apis.calls import read_call
 from engine.frontends.runpod.worker import simple_handler, streaming_handler
 from engine.request.limits import MAX_CHOICES
 from tests.support import bodies
@@ -70,7 +69,7 @@ def check_prediction(deployment, body):
 def check_job(deployment, job_input):
     async def run():
         engine, job = deployment.engine, {"input": job_input}
-        streamed = [part async for part in streaming_handler(engine, OpenAI(engine))(job)]
+        streamed = [part async for part in streaming_handler(engine)(job)]
         return [await simple_handler(engine)(job), *streamed]
 
     for result in strict_json(json.dumps(asyncio.run(run()))):
@@ -110,7 +109,7 @@ def test_fuzz_a_response_that_repeats_a_schema_is_still_json(deployment, stream)
 def test_fuzz_n_is_refused_before_anything_is_made_for_each_choice(n, chat):
     """On a route, the fault would fill the machine's memory before the test could fail."""
     with pytest.raises(RequestError, match="^n: times the number of prompts"):
-        read_call({"prompt": "Hi", "n": n}, chat, "*")
+        read_call({"prompt": "Hi", "n": n}, chat, "*", lambda _: False, {})
 
 
 @share(0.25)

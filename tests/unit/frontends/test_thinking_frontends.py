@@ -9,9 +9,8 @@ import pytest
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
 from engine import JobQueue, Request, SpoutError
-from engine.frontends.apis.openai.api import OpenAI
-from engine.frontends.apis.openai.calls import read_call
-from engine.frontends.apis.openai.shapes import CHAT, COMPLETIONS
+from engine.frontends.apis.calls import read_call
+from engine.frontends.apis.endpoints import CHAT, COMPLETIONS
 from engine.frontends.batch.run import records
 from engine.frontends.cli.main import main
 from engine.frontends.cli.sweep import side_by_side
@@ -128,13 +127,15 @@ def test_openai_completions_have_only_text(engine):
     ],
 )
 def test_what_clients_call_it(body, fields):
-    call = read_call(HI | body, True, SMALL)
+    call = read_call(HI | body, True, SMALL, lambda _: False, {})
     names = {"thinking", "max_thinking_tokens", "include_reasoning", "chat_template_kwargs"}
     assert (call.requests[0].model_dump(include=names, exclude_defaults=True), call.ignored) == (fields, [])
 
 
 def test_an_unknown_effort_is_named_as_ignored():
-    assert read_call(HI | {"reasoning_effort": ["much"]}, True, SMALL).ignored == ["reasoning_effort"]
+    assert read_call(HI | {"reasoning_effort": ["much"]}, True, SMALL, lambda _: False, {}).ignored == [
+        "reasoning_effort"
+    ]
 
 
 @pytest.mark.parametrize(("name", "shown"), [("gpt-oss", "Effort: high"), ("plain", "Hi")])
@@ -172,7 +173,7 @@ def test_runpod(engine):
         return asyncio.run(simple_handler(engine)({"input": HI | fields}))
 
     async def as_worker_vllm():
-        return [part async for part in streaming_handler(engine, OpenAI(engine))({"input": HI})]
+        return [part async for part in streaming_handler(engine)({"input": HI})]
 
     assert (simple(), simple(include_reasoning=False)) == (TAGGED, TEXT)
     assert WARNING in simple(**CUT) and WARNING in simple(include_reasoning=False, **CUT)["error"]

@@ -10,7 +10,6 @@ import pytest
 from hypothesis import given
 
 from engine import Request, RequestError, Settings, SetupError
-from engine.frontends.apis.openai.api import OpenAI
 from engine.frontends.http.app import create_app
 from engine.frontends.runpod.worker import simple_handler, streaming_handler
 from engine.request.defaults import DEFAULTABLE, apply_defaults, build_request
@@ -123,7 +122,7 @@ def send(engine, path, body=None, **headers):
 
 def as_worker_vllm(engine, job):
     async def call():
-        return [part async for part in streaming_handler(engine, OpenAI(engine))(job)]
+        return [part async for part in streaming_handler(engine)(job)]
 
     return asyncio.run(call())
 

@@ -1,7 +1,7 @@
 """A body of the Messages API -> that of a chat completion."""
 
 from ....request.types import Json
-from ..openai.objects import JsonObject
+from ..objects import JsonObject
 from .turns import read_system, read_turns
 
 _TRANSLATED = ("system", "tools", "tool_choice", "output_config", "output_format")
@@ -40,7 +40,7 @@ def to_chat(data: Json) -> Json:
     return chat
 
 
-def spelling(body: Json) -> dict[str, str]:
+def field_names(body: Json) -> dict[str, str]:
     """This API's names for the fields of a `Request`."""
     names = {"max_thinking_tokens": "thinking.budget_tokens"}
     names["response_format"] = "output_format" if body.get("output_format") else "output_config.format"

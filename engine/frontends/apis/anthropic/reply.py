@@ -12,7 +12,7 @@ from ....request.messages import ToolCall
 from ....request.outputs import Chunk, Summary
 from ....request.types import Json
 from ....runtime.stream import join
-from ..openai.chat_api import Accepted, EventReply
+from ..chat_adapter import Accepted, EventReply
 from .errors import error_body
 
 # Some clients drop a thinking block that has no signature. Spout never checks one.

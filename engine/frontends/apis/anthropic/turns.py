@@ -1,7 +1,7 @@
 """Anthropic's turns and content blocks -> a chat's messages."""
 
 from ....request.types import Json
-from ..openai.objects import JsonObject
+from ..objects import JsonObject
 
 _CONTENT = ("text", "image", "document", "search_result")
 _BLOCKS = {

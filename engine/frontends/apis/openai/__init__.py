@@ -1,1 +1,1 @@
-"""OpenAI's API, as a translation to `Request` and from `Chunk`."""
+"""OpenAI's chat completions, completions and models, and the two endpoints that vLLM adds for tokens."""

@@ -1,21 +1,14 @@
 """Our chunks in the shapes of OpenAI's API."""
 
-import json
 import secrets
 import time
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from ....request.errors import ContextLengthError, RequestError, SpoutError
 from ....request.outputs import Chunk, ThinkTags
 from ....request.types import Json
-from .calls import CompletionCall, Options
-from .logprobs import LogprobShapes
-
-CHAT, COMPLETIONS, MODELS = "/v1/chat/completions", "/v1/completions", "/v1/models"
-DONE = "data: [DONE]\n\n"
-Events = AsyncGenerator[str, None]
-_ERROR_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
+from ..calls import CompletionCall, Options
+from ..logprobs import LogprobShapes
 
 
 @dataclass
@@ -57,10 +50,9 @@ class Reply:
             body["usage"] = self._usage([self._choices[index]])
         return body
 
-    def closing(self) -> str:
-        """The events that end a stream."""
-        usage = self._body("chat.completion.chunk", [], Chunk("")) | {"usage": self._usage(self._choices)}
-        return (event(usage) if self._options.stream_options.include_usage else "") + DONE
+    def usage_piece(self) -> Json:
+        """The piece with no choices that `include_usage` adds at the end of a stream."""
+        return self._body("chat.completion.chunk", [], Chunk("")) | {"usage": self._usage(self._choices)}
 
     def _body(self, kind: str, choices: list[Json], chunk: Chunk) -> Json:
         body = self._head | {"object": kind if self._chat else "text_completion", "choices": choices}
@@ -121,18 +113,3 @@ class Reply:
         if reasoning := sum(choice.reasoning_tokens for choice in choices):
             usage["completion_tokens_details"] = {"reasoning_tokens": reasoning}
         return usage
-
-
-def event(data: Json) -> str:
-    return f"data: {json.dumps(data)}\n\n"
-
-
-def error_body(error: SpoutError, status: int = 500) -> Json:
-    """The form of every HTTP error. OpenAI's clients read it as it is."""
-    field = error.field if isinstance(error, RequestError) else None
-    kind = _ERROR_TYPES.get(status, "invalid_request_error" if field or status < 500 else "server_error")
-    body = {"message": str(error), "type": kind, "param": field}
-    if isinstance(error, ContextLengthError):  # Clients know an overflow by this code, or by these words.
-        message = f"{error}. The prompt is too long: this model's maximum context length is {error.context} tokens."
-        body |= {"message": message, "code": "context_length_exceeded"}
-    return {"error": body}

@@ -5,8 +5,8 @@ from typing import Any
 
 from ....request.fields import Request
 from ....request.types import Json
-from ..openai.chat_api import Accepted
-from ..openai.fields import NO_TOKEN_LIMIT
+from ..chat_adapter import Accepted
+from ..fields import NO_TOKEN_LIMIT
 
 _MAX_METADATA_PAIRS = 16  # As in OpenAI's API.
 

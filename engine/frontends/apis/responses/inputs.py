@@ -1,9 +1,10 @@
 """A body of the Responses API -> that of a chat completion."""
 
 from ....request.types import Json
-from ..openai.objects import JsonObject
+from ..objects import JsonObject
 
-SPELLING = {"messages": "input", "max_new_tokens": "max_output_tokens", "response_format": "text.format"}
+# This API's names for the fields of a `Request`.
+FIELD_NAMES = {"messages": "input", "max_new_tokens": "max_output_tokens", "response_format": "text.format"}
 _TRANSLATED = ("input", "instructions", "tools", "tool_choice", "text", "truncation", "include")
 # Bookkeeping and hints. `max_tool_calls` counts only calls to the tools that OpenAI hosts.
 _HINTS = ("stream_options", "max_tool_calls", "prompt_cache_options", "storage_routing", "client_metadata")

@@ -7,7 +7,7 @@ from typing import ClassVar
 from ....request.messages import ToolCall
 from ....request.outputs import TokenLogprob
 from ....request.types import Json
-from ..openai.logprobs import LogprobShapes
+from ..logprobs import LogprobShapes
 
 
 def new_id(prefix: str) -> str:

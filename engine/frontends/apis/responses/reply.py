@@ -10,8 +10,8 @@ from ....request.errors import SpoutError
 from ....request.outputs import Chunk, Summary, TokenLogprob
 from ....request.types import Json
 from ....runtime.stream import join
-from ..openai.chat_api import Accepted, EventReply
-from ..openai.shapes import error_body
+from ..chat_adapter import Accepted, EventReply
+from ..errors import error_body
 from .echo import echoed_settings, wants_summary
 from .items import FunctionCall, Item, Message, Reasoning, ReasoningSummary, new_id
 

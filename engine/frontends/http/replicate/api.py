@@ -8,9 +8,9 @@ from time import monotonic
 from ....core import Engine
 from ....request.errors import RequestError
 from ....request.types import Json
+from ..errors import Full, problem_details
 from ..exchange import Call
 from .catalog import Catalog
-from .errors import Full, error_body
 from .files import Files
 from .prediction import Prediction
 from .runner import Runner
@@ -38,7 +38,7 @@ class Replicate:
             prediction = await self._start(base, model, call)
         except Full as error:
             call.status, call.headers["Retry-After"] = 429, "1"
-            return error_body(error, 429)
+            return problem_details(error, 429)
         # The clients take any later status for the end of a wait, and skip the output that this response holds.
         starting = prediction.to_json(base)
         call.status, call.headers["Location"] = 201, starting["urls"]["get"]

@@ -2,9 +2,9 @@
 
 import json
 import re
+from collections.abc import AsyncGenerator
 
 from ....request.errors import RequestError
-from ...apis.openai.shapes import Events
 from .prediction import Prediction
 
 # The Python client gives up after 30 s of silence.
@@ -24,7 +24,7 @@ def event_count(prediction: Prediction) -> int:
     return len(prediction.output) + len(_ending(prediction))
 
 
-async def events(prediction: Prediction, read: int) -> Events:
+async def events(prediction: Prediction, read: int) -> AsyncGenerator[str, None]:
     """The events after the first `read`."""
     output = prediction.output
 

@@ -15,9 +15,9 @@ from starlette.formparsers import MultiPartException, MultiPartParser
 from ....request.errors import RequestError
 from ....request.limits import MAX_IMAGE_BYTES, check_size, parse_json
 from ....request.types import Json
+from ..errors import Full
 from ..exchange import IDLE_SECONDS
 from . import store
-from .errors import Full
 
 # For all the uploads that are still arriving.
 MAX_ARRIVING_BYTES = 256 * 2**20

@@ -2,7 +2,7 @@
 
 import re
 import secrets
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine
 from functools import partial
 from time import monotonic
 from typing import Any
@@ -17,20 +17,15 @@ from starlette.types import Scope
 from ....core import Engine
 from ....request.errors import RequestError
 from ....request.types import Json
-from ...apis.openai.shapes import Events
-from ..exchange import Call, MakeExchange, json_response
+from ..errors import Full, problem_details
+from ..exchange import Call, MakeExchange, documented_body, json_response
 from .api import Replicate
-from .errors import Full, error_body
 from .events import event_count, events, events_read
 from .files import TooLarge
 
 PREFIX = "/replicate/v1"
 _STREAM_PATH = re.compile(PREFIX + r"/predictions/(\w+)/stream")
-_EXAMPLE = {"schema": {"type": "object"}, "example": {"input": {"prompt": "Hello"}}}
-_CREATES: Json = {
-    "status_code": 201,
-    "openapi_extra": {"requestBody": {"required": True, "content": {"application/json": _EXAMPLE}}},
-}
+_CREATES: Json = {"status_code": 201, "openapi_extra": documented_body({"input": {"prompt": "Hello"}})}
 
 
 class _Route(APIRoute):
@@ -46,10 +41,10 @@ async def _answer(handle: Callable[[fastapi.Request], Awaitable[Response]], requ
     except ClientDisconnect:
         return Response(status_code=499)
     except Full as error:
-        return json_response(error_body(error, 429), 429, {"Retry-After": "1"})
+        return json_response(problem_details(error, 429), 429, {"Retry-After": "1"})
     except RequestError as error:
         status = 413 if isinstance(error, TooLarge) else 404 if error.field == "id" else 422
-        return json_response(error_body(error, status), status)
+        return json_response(problem_details(error, status), status)
 
 
 def add_routes(app: fastapi.FastAPI, engine: Engine, exchange: MakeExchange) -> None:
@@ -118,7 +113,7 @@ def _add_predictions(router: fastapi.APIRouter, api: Replicate, exchange: MakeEx
         if prediction.done and read == event_count(prediction):
             return Response(status_code=204)  # This stops a browser's EventSource from reconnecting.
 
-        async def produce(call: Call) -> Events:
+        async def produce(call: Call) -> AsyncGenerator[str, None]:
             return events(prediction, read)
 
         return exchange(produce, 422)

@@ -12,7 +12,7 @@ from ....request.errors import EngineError, RequestError, SpoutError
 from ....request.types import Json
 from ...cog.translation import INTERVAL, Translation
 from ...request_log import RequestLog
-from .errors import Full
+from ..errors import Full
 from .prediction import Prediction, Status
 from .store import Store, bounds, weigh
 

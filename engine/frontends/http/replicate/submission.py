@@ -14,7 +14,7 @@ from ....request.errors import RequestError
 from ....request.fields import field_error
 from ....request.limits import check_size
 from ....request.types import Json
-from ...apis.openai.fields import ignored_header
+from ..exchange import ignored_header
 from .store import encode, weigh
 
 log = logging.getLogger("spout")

@@ -12,9 +12,10 @@ from hypothesis import given, seed
 from pydantic import BaseModel, TypeAdapter
 
 from engine import Chunk, Request, RequestError, Summary
-from engine.frontends.apis.anthropic.api import Messages
+from engine.frontends.apis.anthropic import MESSAGES
 from engine.frontends.apis.anthropic.reply import MessageReply
-from engine.frontends.apis.openai.chat_api import Accepted
+from engine.frontends.apis.calls import read_call
+from engine.frontends.apis.chat_adapter import Accepted
 from engine.request.limits import MAX_TEXT_BYTES
 from engine.request.messages import ToolCall
 from engine.runtime.stream import join
@@ -284,7 +285,7 @@ def test_bad_input_is_named(app, fields, start):
     assert (response.status_code, error.type, error.message[: len(start)]) == (400, "invalid_request_error", start)
 
 
-def test_no_damaged_body_fails_without_a_field(app):
+def test_no_damaged_body_fails_without_a_field():
     document = {"type": "document", "title": "T", "source": {"type": "content", "content": [image_block(b"x")]}}
     result = {"type": "tool_result", "tool_use_id": "c", "content": [document], "is_error": False}
     body = {
@@ -299,10 +300,10 @@ def test_no_damaged_body_fails_without_a_field(app):
         "thinking": {"type": "enabled", "display": "omitted"},
         "output_config": {"effort": "low", "format": {"type": "json_schema", "schema": {}}},
     }
-    api, fields = Messages(app.engine), set()
+    fields = set()
     for changed in damaged(body):
         try:
-            api._read(changed)
+            read_call(MESSAGES.to_chat(changed), True, SMALL, lambda _: False, {})
         except RequestError as error:
             fields.add(error.field.partition(".")[0])
     assert fields == body.keys()

@@ -11,8 +11,9 @@ from openai.types.responses import Response, ResponseStreamEvent
 from pydantic import BaseModel, TypeAdapter
 
 from engine import Request, RequestError
-from engine.frontends.apis.openai.chat_api import Accepted
-from engine.frontends.apis.responses.api import Responses
+from engine.frontends.apis.calls import read_call
+from engine.frontends.apis.chat_adapter import Accepted
+from engine.frontends.apis.responses import RESPONSES
 from engine.frontends.apis.responses.reply import ResponseReply
 from engine.request.limits import MAX_TEXT_BYTES
 from engine.runtime.stream import join
@@ -265,7 +266,7 @@ def test_bad_input_is_named(app, fields, param, words):
     assert (response.status_code, error["param"]) == (400, param) and words in error["message"]
 
 
-def test_no_damaged_body_fails_without_a_field(app):
+def test_no_damaged_body_fails_without_a_field():
     call = {"type": "function_call", "call_id": "c", "name": "weather", "arguments": "{}"}
     body = {
         "input": [
@@ -282,10 +283,10 @@ def test_no_damaged_body_fails_without_a_field(app):
         "include": ["x"],
         "truncation": "auto",
     }
-    api, fields = Responses(app.engine), set()
+    fields = set()
     for changed in damaged(body):
         try:
-            api._read(changed)
+            read_call(RESPONSES.to_chat(changed), True, SMALL, lambda _: False, {})
         except RequestError as error:
             fields.add(error.field.partition(".")[0])
     assert fields - {"messages"} == body.keys() - {"reasoning"}  # `answer` renames the first to input.

@@ -17,7 +17,7 @@ from engine import Chunk, EngineError, Request, RequestError, Settings, SetupErr
 from engine.backend.protocol import Step
 from engine.frontends.cli.connect import open_engine
 from engine.frontends.cli.main import main
-from engine.frontends.http.app import generate_request
+from engine.frontends.http.generate import generate_request
 from engine.frontends.remote.wire import base_url, read_chunk, request_body
 from engine.request.errors import ContextLengthError
 from engine.request.outputs import TokenLogprob
@@ -162,7 +162,7 @@ def test_the_body_has_only_what_was_set_and_means_the_same():
     assert json.loads(request_body(Request("Hi", top_k=50))) == {"prompt": "Hi", "top_k": 50, "stream": True}
     for fields in (ONE_CHAT, {"prompt": "Hi", "tools": [WEATHER], "logit_bias": {5: 1}, "lora": "pirate"}):
         request = Request(**{"max_new_tokens": 9} | fields)
-        assert generate_request(json.loads(request_body(request))) == (request, True)
+        assert generate_request(json.loads(request_body(request)), {}) == (request, True)
 
 
 def test_image_files_reach_the_model(tmp_path):

@@ -9,7 +9,6 @@ import sys
 import pytest
 
 from engine import SetupError
-from engine.frontends.apis.openai.api import OpenAI
 from engine.frontends.runpod.variables import REFUSED_VARIABLES, worker_vllm_settings
 from engine.frontends.runpod.worker import simple_handler, streaming_handler
 from engine.prompt.chat_template import load_template
@@ -24,7 +23,7 @@ PIRATE = {"name": "pirate", "path": "acme/pirate"}
 
 def outputs(engine, job_input):
     async def run():
-        return [part async for part in streaming_handler(engine, OpenAI(engine))({"input": job_input})]
+        return [part async for part in streaming_handler(engine)({"input": job_input})]
 
     return asyncio.run(run())
 

@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from ....request.errors import RequestError
-from ....request.fields import THINKING_SWITCHES
-from ....request.limits import parse_json
-from ....request.types import Json
+from ...request.errors import RequestError
+from ...request.fields import THINKING_SWITCHES
+from ...request.limits import parse_json
+from ...request.types import Json
 
 _STRUCTURED_OUTPUTS = {"json": "guided_json", "regex": "guided_regex", "choice": "guided_choice"}
 # SillyTavern sends every sampler's settings. They mean nothing while all of the fields on the left are off.

@@ -4,8 +4,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from ....request.errors import RequestError
-from ....request.types import Json
+from ...request.errors import RequestError
+from ...request.types import Json
 
 T = TypeVar("T")
 _KINDS: dict[type, str] = {str: "a string", bool: "true or false", list: "a list", dict: "an object"}

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from ....request.outputs import TokenLogprob
-from ....request.types import Json
+from ...request.outputs import TokenLogprob
+from ...request.types import Json
 
 
 class LogprobShapes:

@@ -4,10 +4,10 @@ import logging
 from typing import Any
 from urllib.parse import quote
 
-from ....request.errors import RequestError
-from ....request.fields import ALIASES, Request
-from ....request.limits import parse_json
-from ....request.types import Json
+from ...request.errors import RequestError
+from ...request.fields import ALIASES, Request
+from ...request.limits import parse_json
+from ...request.types import Json
 from .dialects import in_our_forms
 
 log = logging.getLogger("spout")
@@ -119,16 +119,12 @@ def _schema_in(name: str, value: Any) -> Any:
     return parse_json(value, name) if isinstance(value, str) else value
 
 
-def _printable(names: list[str]) -> list[str]:
+def printable_names(names: list[str]) -> list[str]:
     """A name is the caller's text, so it must not be able to end a header or a line of the log."""
     return [quote(name[:64], safe="", errors="replace") for name in names[:_MOST_NAMED]]
 
 
-def ignored_header(names: list[str]) -> dict[str, str]:
-    return {"X-Spout-Ignored": ", ".join(_printable(names))[:2048]} if names else {}
-
-
 def _log_once(names: list[str]) -> None:
-    if len(_logged) < 1024 and (new := [name for name in _printable(names) if name not in _logged]):
+    if len(_logged) < 1024 and (new := [name for name in printable_names(names) if name not in _logged]):
         _logged.update(new)
         log.warning("Ignoring fields that Spout doesn't have: %s.", ", ".join(new))

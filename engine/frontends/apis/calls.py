@@ -1,17 +1,18 @@
-"""A body of OpenAI's API -> the `Request`s that it stands for."""
+"""A call to an endpoint, and the `Request`s in its body. All three APIs are read as OpenAI's completions are."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
-from ....request.defaults import build_request
-from ....request.errors import RequestError
-from ....request.fields import RAW_TEMPLATE, Integer, Request, field_error
-from ....request.limits import MAX_CHOICES, MAX_LOGPROBS, check_size
-from ....request.types import Json
-from ....settings import ANY_NAME
+from ...core import Engine
+from ...request.defaults import build_request
+from ...request.errors import RequestError
+from ...request.fields import RAW_TEMPLATE, Integer, Request, field_error
+from ...request.limits import MAX_CHOICES, MAX_LOGPROBS, check_size
+from ...request.types import Json
+from ...settings import ANY_NAME, Settings
 from .fields import CALL_FIELDS, NO_TOKEN_LIMIT, sort_fields
 
 # OpenAI's, where they differ from ours.
@@ -54,13 +55,46 @@ class CompletionCall:
         if not 0 < self.options.n * len(self.requests) <= MAX_CHOICES:
             raise RequestError("n", f"times the number of prompts should be from 1 to {MAX_CHOICES}")
 
+    def model_name(self, settings: Settings) -> str:
+        """The name that the response gives for the model."""
+        return self.requests[0].lora or self.options.model or settings.public_name
+
+
+@dataclass
+class ApiCall:
+    """What a front end hands to an endpoint. `size` is the bytes of the body, and `interval` is for its streams."""
+
+    engine: Engine
+    path: str
+    body: Json
+    size: int
+    interval: float
+    ignored: list[str] = field(default_factory=list)
+    """The names of the body's fields that have no effect. `read` fills it in."""
+
+    @property
+    def served_name(self) -> str:
+        return self.engine.settings.served_name or self.engine.settings.public_name
+
+    async def read(self, chat: bool, translate: Callable[[Json], Json] = lambda body: body) -> CompletionCall:
+        """Translate and check the body in a thread, as a large one would hold up the event loop."""
+        engine = self.engine
+
+        def work() -> CompletionCall:
+            body = translate(self.body)
+            return read_call(body, chat, self.served_name, engine.info.offers_adapter, engine.settings.defaults)
+
+        completion = await engine.run_in_thread(work, self.size)
+        self.ignored = completion.ignored
+        return completion
+
 
 def read_call(
     body: Json,
     chat: bool,
     served_name: str,
-    is_adapter: Callable[[str], bool] = lambda _: False,
-    defaults: Mapping[str, Any] = {},
+    is_adapter: Callable[[str], bool],
+    defaults: Mapping[str, Any],
 ) -> CompletionCall:
     check_size(body)
     fields, ignored = sort_fields(body)
