@@ -6,7 +6,7 @@ from itertools import groupby
 import pytest
 
 from engine import JobQueue, Request
-from engine.frontends.batch.run import records
+from tests.support.batches import records
 from tests.support.models import CHAT, HEAL, MIX, ROOT, assert_greedy
 
 

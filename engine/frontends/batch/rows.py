@@ -56,7 +56,7 @@ class Row:
         return dict(parse_json(text, "line"))
 
 
-def read_rows(file: TextIO, name: str = "", needs_content: bool = True) -> Iterator[Row]:
+def read_rows(file: TextIO, name: str, needs_content: bool) -> Iterator[Row]:
     """The rows that aren't blank. A CSV header must have a prompt's column, or without `needs_content` any field's."""
     lines = _lines(file)
     if (first := next((line for line in lines if line[1].strip(f"{_SEPARATORS} \r\n").strip()), None)) is None:

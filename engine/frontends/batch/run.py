@@ -28,9 +28,7 @@ _OpenEngine = Callable[[Settings], AbstractContextManager[Streamer]]
 _MODEL_SETTINGS = {"dtype", "quantization", "template", "tool_parser", "reasoning_parser", "base_model", "loras"}
 
 
-def run_batch(
-    open_engine: _OpenEngine, settings: Settings, defaults: Json, name: str, output: str | None = None
-) -> int:
+def run_batch(open_engine: _OpenEngine, settings: Settings, defaults: Json, name: str, output: str | None) -> int:
     """Flags are defaults for every line. The exit status is 1 if any line failed, or 128 plus a stopping signal."""
     reader = LineReader(settings, defaults)
     with open_input(name, "batch") as file:
@@ -49,14 +47,6 @@ def run_batch(
     if failed:
         say(f"{failed} of {total} lines failed; their records say why")
     return 1 if failed else 0
-
-
-def records(engine: Streamer, file: TextIO, defaults: Json) -> Iterator[Json]:
-    """Reads only a window of lines ahead of the oldest unfinished one, so memory stays flat."""
-    reader = LineReader(engine.settings, defaults)
-    rows = read_rows(file, needs_content=not reader.content)
-    with closing(answer_lines(engine, map(reader.read, rows), in_order=True)) as lines:
-        yield from (line.record for line in lines if line.record)
 
 
 class _Batch:

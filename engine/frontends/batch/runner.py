@@ -69,10 +69,9 @@ class StopSignals:
 
 
 def answer_lines(
-    engine: Streamer, lines: Iterator[Line], in_order: bool, signals: StopSignals | None = None
+    engine: Streamer, lines: Iterator[Line], in_order: bool, signals: StopSignals
 ) -> Generator[Line, None, None]:
     """Yields each line with its record. After a signal or the engine's death, the finished ones still come first."""
-    signals = signals or StopSignals()
     window = _Window(engine, in_order)
     # In order, finished lines wait in the window behind a long one, so it is wider.
     size = (8 if in_order else 2) * engine.settings.max_concurrency

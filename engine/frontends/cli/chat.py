@@ -27,7 +27,7 @@ Enter sends, and Alt-Enter starts a new line. Up and Ctrl-R find earlier turns. 
 _COMMAND = re.compile(r"(/retry|/reset|/help|/exit)|(/system|/save!?)(?:\s+(.*))?", re.DOTALL)
 
 
-def chat(open_engine: OpenEngine, settings: Settings, fields: Json, history_file: str | None = None) -> int:
+def chat(open_engine: OpenEngine, settings: Settings, fields: Json, history_file: str | None) -> int:
     conversation = Conversation(fields, settings.defaults)
     if sys.stdin is None:
         raise RequestError("chat", "reads its turns from stdin, which is closed")

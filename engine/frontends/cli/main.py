@@ -19,7 +19,7 @@ from ...settings import Settings
 from ..image_user import leave_root
 from ..lifecycle import show_progress
 from ..terminal.printer import notify
-from ..terminal.reading import join_stdin, noting_unread_stdin, read_json, read_prompt
+from ..terminal.reading import join_stdin, noting_unread_stdin, read_json, read_stdin
 from .connect import OpenEngine, open_engine
 from .version import describe_versions
 
@@ -196,7 +196,7 @@ def _answer(connect: OpenEngine, arguments: argparse.Namespace, settings: Settin
     from .sweep import sweep
 
     if arguments.text == "-":
-        prompt = join_stdin(fields["prompt"]) if "prompt" in fields else read_prompt("-")
+        prompt = join_stdin(fields["prompt"]) if "prompt" in fields else read_stdin()
     else:
         prompt = join_stdin(arguments.text or "") if arguments.stdin else fields.get("prompt", arguments.text)
     command = sweep if ":" in fields.get("mix_alpha", "") else run

@@ -53,10 +53,10 @@ class RemoteEngine:
             raise
         _warn_of_unused(settings, self.model_name)
 
-    def stream(self, request: Request | str, *, interval: float = 0.0) -> Stream:
+    def stream(self, request: Request | str) -> Stream:
         """Start an answer. Cancelling it closes its connection, which frees the server."""
         request = apply_defaults(Request(request) if isinstance(request, str) else request, self.settings.defaults)
-        stream = Stream(interval)
+        stream = Stream()
         self._streams.add(stream)
         if self._closed:
             raise EngineError("The engine was closed.")

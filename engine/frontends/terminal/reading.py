@@ -27,10 +27,8 @@ def check_utf8(text: str, field: str) -> None:
         raise RequestError(field, "is not UTF-8 text; save it as UTF-8")
 
 
-def read_prompt(argument: str | None) -> str | None:
-    if argument != "-":
-        return argument
-    with open_input(argument, "prompt") as stdin:
+def read_stdin() -> str:
+    with open_input("-", "prompt") as stdin:
         prompt = stdin.read(MAX_TEXT_BYTES + 2).removesuffix("\n")
     check_utf8(prompt, "prompt")
     return prompt
@@ -38,7 +36,7 @@ def read_prompt(argument: str | None) -> str | None:
 
 def join_stdin(prompt: str) -> str:
     """The prompt, a blank line, and then stdin."""
-    if text := read_prompt("-"):
+    if text := read_stdin():
         return f"{prompt}\n\n{text}" if prompt else text
     notify("stdin was empty, so the prompt goes alone.")
     return prompt

@@ -11,13 +11,13 @@ from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from engine import JobQueue, Request, SpoutError
 from engine.frontends.apis.calls import read_call
 from engine.frontends.apis.endpoints import CHAT, COMPLETIONS
-from engine.frontends.batch.run import records
 from engine.frontends.cli.main import main
 from engine.frontends.cli.sweep import side_by_side
 from engine.frontends.cog import prediction
 from engine.frontends.cog.schema import openapi_schema
 from engine.frontends.http.app import create_app
 from engine.frontends.runpod.worker import simple_handler, streaming_handler
+from tests.support.batches import records
 from tests.support.models import ROOT, SMALL
 from tests.support.thinking import scripted
 

@@ -15,7 +15,5 @@ def test_a_process_with_closed_standard_streams_ends_cleanly(closed):
 
 
 def test_stdin_stays_open_after_it_is_read():
-    program = (
-        "import os; from engine.frontends.terminal.reading import read_prompt; print(read_prompt('-')); os.fstat(0)"
-    )
+    program = "import os; from engine.frontends.terminal.reading import read_stdin; print(read_stdin()); os.fstat(0)"
     assert subprocess.check_output([sys.executable, "-c", program], input="Hi", text=True) == "Hi\n"

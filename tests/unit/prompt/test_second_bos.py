@@ -1,4 +1,4 @@
-"""Edges of /v1 that the test model can't reach."""
+"""A raw prompt that already begins with the BOS token."""
 
 from engine.prompt.prompter import Prompter
 from tests.support.models import mistral_tokenizer
