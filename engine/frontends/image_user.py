@@ -1,4 +1,4 @@
-"""Who the worker's image runs as. It starts as root, because RunPod's volumes may be open to nobody else."""
+"""Drops root in the worker's image, which starts as root because a RunPod volume may be writable only by root."""
 
 import logging
 import os
@@ -16,7 +16,7 @@ log = logging.getLogger("spout")
 
 # The Dockerfiles set it. Without it, nothing here has any effect.
 VARIABLE = "WORKER_USER"
-# These move a part of what a start writes out of Spout's cache and the home folder.
+# Each of these can name a cache outside Spout's own and the home folder, which the user must be able to write too.
 _CACHE_VARIABLES = (
     *("HF_HOME", "HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE", "HF_XET_CACHE", "XDG_CACHE_HOME", "VLLM_CACHE_ROOT"),
     *("TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "FLASHINFER_WORKSPACE_BASE", "CUDA_CACHE_PATH"),
@@ -45,13 +45,13 @@ def leave_root(settings: Settings, started_in: str = ".") -> None:
     os.setgroups(_groups())
     os.setgid(user.pw_gid)
     os.setuid(user.pw_uid)
-    # Without a new program, /proc/PID would stay root's, and vLLM's processes reach their sockets through it.
+    # Without an exec, /proc/PID would stay root's, and vLLM's processes reach their sockets through it.
     variables = os.environ | {"HOME": user.pw_dir, "USER": name, "LOGNAME": name}
     os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], variables)
 
 
 def obstacle(settings: Settings, user: pwd.struct_passwd) -> str | None:
-    """The first thing that root can do for this start and `user` can't."""
+    """Why `user` can't run the server, such as a file that only root can read. None if nothing prevents it."""
     with ExitStack() as stack:
         try:
             stack.enter_context(_checking_as(user))

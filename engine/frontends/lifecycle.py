@@ -4,8 +4,8 @@ import logging
 import signal
 import threading
 
-# How long failures, and the red health, get to reach their callers before the process exits.
-LAST_WORDS_SECONDS = 2
+# A process waits this long before it exits, or callers would see a closed connection and not the error or the 503.
+EXIT_DELAY_SECONDS = 2
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
 
 
@@ -18,7 +18,7 @@ def show_progress() -> None:
 
 
 def stop_requested() -> threading.Event:
-    """From now on, SIGTERM and Ctrl-C only set this."""
+    """From now on, SIGTERM and Ctrl-C set the returned event, and don't end the process."""
     stopping = threading.Event()
     for number in STOP_SIGNALS:
         signal.signal(number, lambda *_: stopping.set())

@@ -10,12 +10,12 @@ log = logging.getLogger("spout")
 
 
 def bind(host: str, port: int, warning: str | None) -> socket.socket:
-    """Take the port now, so that a clash shows before the wait for the model."""
+    """Bind before the model loads, so that a port in use is reported at once."""
     try:
         listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
     except (OSError, OverflowError) as error:
         raise SetupError(f"Can't listen on {host}:{port}: {error}. Choose another --host or --port.") from None
-    # Connections inherit this. Without it, a stream's small writes wait for the client's acknowledgements.
+    # Connections inherit this. Without it, Nagle's algorithm would delay a stream's small writes.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     if warning and not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
         log.warning("Warning: anyone who can reach %s:%d can use the model. %s", host, port, warning)

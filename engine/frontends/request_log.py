@@ -47,7 +47,7 @@ class RequestLog:
             log.info("%s %s", time, " ".join(f"{name}={value}" for name, value in record.items() if value is not None))
 
     def _record(self, status: int | str) -> Json:
-        """For several choices, the counts are sums and the times are those of the first to get there."""
+        """For several choices, the counts are sums and the queue and first-token times are the shortest."""
         answers, now = self._usages, perf_counter()
         tokens = sum(usage.completion_tokens for usage in answers)
         queued = min(((usage.started or usage.ended or now) - usage.arrived for usage in answers), default=None)

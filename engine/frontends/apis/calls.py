@@ -15,7 +15,7 @@ from ...request.types import Json
 from ...settings import ANY_NAME, Settings
 from .fields import CALL_FIELDS, NO_TOKEN_LIMIT, sort_fields
 
-# OpenAI's, where they differ from ours.
+# OpenAI's defaults, where they differ from those of `Request`.
 _DEFAULTS = {"temperature": 1, "top_p": 1, "top_k": 0}
 _CHAT_DEFAULTS = _DEFAULTS | {"max_new_tokens": NO_TOKEN_LIMIT}
 _COMPLETION_DEFAULTS = _DEFAULTS | {"max_new_tokens": 16, "prompt_template": RAW_TEMPLATE}
@@ -37,7 +37,7 @@ class Options(BaseModel):
     top_logprobs: Integer = 0
     return_tokens_as_token_ids: bool = False
     return_token_strs: bool = False
-    # These two are what the caller asked for. The `Request` may ask for more, to make the response from.
+    # The response shows these only if the caller asked. The `Request` may also set them, for `echo` or running usage.
     return_token_ids: bool = False
     prompt_logprobs: Integer | None = None
 
@@ -51,7 +51,7 @@ class CompletionCall:
     """The caller wants the prompt scored, and no answer."""
 
     def __post_init__(self) -> None:
-        # The engine checks this too, but a `Reply` makes room for every choice before the engine is asked.
+        # The engine checks this too, but `Reply` allocates for each choice first, so a huge `n` would exhaust memory.
         if not 0 < self.options.n * len(self.requests) <= MAX_CHOICES:
             raise RequestError("n", f"times the number of prompts should be from 1 to {MAX_CHOICES}")
 

@@ -1,4 +1,4 @@
-"""What the Responses and Messages APIs share: a body is rewritten as a chat completion's, and has one answer."""
+"""What the Responses and Messages APIs share: each is served as a chat completion with one choice."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping

@@ -8,7 +8,7 @@ from ...request.limits import parse_json
 from ...request.types import Json
 
 _STRUCTURED_OUTPUTS = {"json": "guided_json", "regex": "guided_regex", "choice": "guided_choice"}
-# SillyTavern sends every sampler's settings. They mean nothing while all of the fields on the left are off.
+# SillyTavern sends every sampler's settings. Each value's fields have no effect while its key's are all off.
 _SETTINGS_OF = {
     ("dry_multiplier",): ("dry_base", "dry_allowed_length", "dry_sequence_breakers", "dry_penalty_last_n", "dry_range"),
     ("xtc_probability",): ("xtc_threshold",),
@@ -19,7 +19,7 @@ _BANNED = -100
 _EFFORTS = {"minimal": "low"} | {level: level for level in ("low", "medium", "high", "xhigh", "max")}
 
 
-def in_our_forms(body: Json) -> Json:
+def normalize(body: Json) -> Json:
     body = dict(body)
     for switches, settings in _SETTINGS_OF.items():
         if not any(map(body.get, switches)):

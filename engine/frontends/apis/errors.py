@@ -10,7 +10,7 @@ def error_body(error: SpoutError, status: int = 500) -> Json:
     field = error.field if isinstance(error, RequestError) else None
     kind = _ERROR_TYPES.get(status, "invalid_request_error" if field or status < 500 else "server_error")
     body = {"message": str(error), "type": kind, "param": field}
-    if isinstance(error, ContextLengthError):  # Clients know an overflow by this code, or by these words.
+    if isinstance(error, ContextLengthError):  # Clients detect a context overflow by this code, or by these words.
         message = f"{error}. The prompt is too long: this model's maximum context length is {error.context} tokens."
         body |= {"message": message, "code": "context_length_exceeded"}
     return {"error": body}

@@ -8,7 +8,7 @@ from ...request.errors import RequestError
 from ...request.fields import ALIASES, Request
 from ...request.limits import parse_json
 from ...request.types import Json
-from .dialects import in_our_forms
+from .dialects import normalize
 
 log = logging.getLogger("spout")
 
@@ -48,7 +48,7 @@ _HINTS = {
     "verbosity",
     *("api_type", "api_server", "legacy_api", "truncation_length", "num_ctx", "n_probs", "speculative_ngram"),
 }
-# Values that turn off a sampler that we lack. For all others, that is 0 or false.
+# The values that turn off samplers that Spout lacks. For a field that isn't listed, 0 or false does.
 _NEUTRAL = {
     **dict.fromkeys(("typical_p", "typical", "tfs", "tfs_z", "best_of", "num_beams", "length_penalty"), 1),
     **dict.fromkeys(("encoder_repetition_penalty", "guidance_scale", "cfg_scale", "temperature_last"), 1),
@@ -57,7 +57,7 @@ _NEUTRAL = {
     "do_sample": True,
     "modalities": ["text"],
 }
-# Without these, the caller would get another kind of answer than the one that was asked for.
+# If these were ignored, the caller would get another kind of answer than the one that was asked for.
 _REFUSED = {
     **dict.fromkeys(
         ("audio", "modalities", "prompt_embeds"), "is not supported: Spout takes text and images, and writes only text"
@@ -74,14 +74,14 @@ _REFUSED = {
         ("chat_template", "documents", "suffix", "web_search_options", "use_beam_search"), "is not supported"
     ),
 }
-_MOST_NAMED = 32
+_MAX_NAMES = 32
 _logged: set[str] = set()
 
 
 def sort_fields(body: Json) -> tuple[Json, list[str]]:
-    """The fields to serve, under our names, and the names of those that are ignored though they ask for something."""
+    """The fields to serve, under our names, and the names of the ignored ones that aren't hints or switched off."""
     served, translated, ignored = {}, {}, []
-    for name, value in in_our_forms(body).items():
+    for name, value in normalize(body).items():
         if name in Request.model_fields or name in ALIASES or name in CALL_FIELDS:
             if value is not None:
                 served[name] = value
@@ -120,8 +120,8 @@ def _schema_in(name: str, value: Any) -> Any:
 
 
 def printable_names(names: list[str]) -> list[str]:
-    """A name is the caller's text, so it must not be able to end a header or a line of the log."""
-    return [quote(name[:64], safe="", errors="replace") for name in names[:_MOST_NAMED]]
+    """Escape the caller's field names, or a line break in one could forge a header or a line of the log."""
+    return [quote(name[:64], safe="", errors="replace") for name in names[:_MAX_NAMES]]
 
 
 def _log_once(names: list[str]) -> None:

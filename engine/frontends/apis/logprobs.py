@@ -19,7 +19,7 @@ class LogprobShapes:
         }
 
     def for_completion(self, positions: Sequence[TokenLogprob], offset: int) -> tuple[Json, int]:
-        """`offset` is where the first token begins in the text. It is returned as it stands after the last."""
+        """`offset` is where the first token begins in the text. Also returns the offset after the last token."""
         offsets = []
         for token in positions:
             offsets.append(offset)
@@ -44,7 +44,7 @@ class LogprobShapes:
         return [None if token.logprob is None else by_id(token) for token in positions]
 
     def _by_name(self, token: TokenLogprob) -> Json:
-        """Parts of different characters have the same name, which then stands for the likeliest of them."""
+        """Tokens that hold part of a character all decode to U+FFFD, so that key keeps the likeliest one's value."""
         named: Json = {}
         for other in (*token.top_logprobs, token):
             named.setdefault(self._name(other), other.logprob)

@@ -22,13 +22,13 @@ from .rows import Row
 
 VERSION = 1
 _HEADER = {"format": "spout-batch", "version": VERSION}
-# A write outlives the process at once. Syncing guards against a power cut, and is too slow for every record.
+# A write survives a killed process without fsync. Only a power cut needs it, and it is too slow for every record.
 _SYNC_SECONDS = 1.0
 
 
 @contextmanager
 def writing(what: object, advice: str = "") -> Iterator[None]:
-    """Turns a full disk, and the like, into one line."""
+    """Turns an `OSError`, such as a full disk, into a one-line error."""
     try:
         yield
     except BrokenPipeError:
@@ -85,14 +85,14 @@ class Journal:
         if changed and self.answers:
             name = changed[0]
             old, new = (json.dumps(side[name])[:80] if name in side else "unset" for side in (before, options))
-            raise RequestError(name, f"is {new}, but was {old} for the answers so far. {self._way_out}")
+            raise RequestError(name, f"is {new}, but was {old} for the answers so far. {self._mismatch_advice}")
         whole, unmatched = hashlib.sha256(), self._answered.copy()
         for row in rows:
             whole.update(f"{row.line} {row.digest}\n".encode())
             if self.has_answer(row.line) and self._entry(row):
                 unmatched[row.line] = 0
         if (line := unmatched.find(1)) >= 0:
-            raise RequestError("batch", f"line {line} has changed since it was answered. {self._way_out}")
+            raise RequestError("batch", f"line {line} has changed since it was answered. {self._mismatch_advice}")
         run = {"input": whole.hexdigest(), "options": options}
         if self.answers and self._run.get("input") != run["input"]:
             say("The input has changed, but only in lines that have no answer yet.")
@@ -105,10 +105,10 @@ class Journal:
 
     def write_output(self, rows: Iterable[Row]) -> None:
         """The output appears whole or not at all."""
-        draft, digest = self.output.with_name(f".{self.output.name}.draft"), hashlib.sha256()
+        temporary, digest = self.output.with_name(f".{self.output.name}.draft"), hashlib.sha256()
         try:
-            with writing(self.output, self._way_on):
-                with open(draft, "wb") as file:
+            with writing(self.output, self._resume_advice):
+                with open(temporary, "wb") as file:
                     if self.output.exists():
                         os.fchmod(file.fileno(), self.output.stat().st_mode)
                     for data in self._results(rows):
@@ -117,21 +117,21 @@ class Journal:
                     file.flush()
                     os.fsync(file.fileno())
                 self._check_output()
-                # This comes first, so that a run that is killed just after the rename still knows its own file.
+                # The digest is stored before the rename, or a run killed between the two would refuse its own output.
                 if digest.hexdigest() not in self._outputs:
                     self._append({"output": digest.hexdigest()})
                 os.fsync(self._file.fileno())
-                os.replace(draft, self.output)
+                os.replace(temporary, self.output)
         finally:
             with suppress(OSError):
-                draft.unlink()
+                temporary.unlink()
 
     @property
-    def _way_out(self) -> str:
+    def _mismatch_advice(self) -> str:
         return f"Change it back, choose another --output, or delete {self.path} and any output to start again."
 
     @property
-    def _way_on(self) -> str:
+    def _resume_advice(self) -> str:
         return f"The answers so far are in {self.path}, and the same command goes on from there."
 
     def _results(self, rows: Iterable[Row]) -> Iterator[bytes]:
@@ -142,7 +142,7 @@ class Journal:
             answers += self.has_answer(row.line)
             yield _encode(entry["result"])
         if answers != self.answers:
-            raise RequestError("batch", f"lost lines while it ran. {self._way_out}")
+            raise RequestError("batch", f"lost lines while it ran. {self._mismatch_advice}")
 
     def _entry(self, row: Row) -> Json | None:
         """The newest entry for this row's line, if it was made for the same content."""
@@ -200,7 +200,7 @@ class Journal:
     def _append(self, entry: Json) -> int:
         """Returns where the entry begins."""
         data = _encode(entry)
-        with writing(self.path, self._way_on):
+        with writing(self.path, self._resume_advice):
             offset = self._file.seek(0, os.SEEK_END)
             while data:
                 data = data[self._file.write(data) :]

@@ -14,13 +14,13 @@ from ...request.limits import check_size
 from ...request.outputs import TOKEN_FIELDS, Chunk, Summary
 from ...request.types import Json
 from ...settings import Settings
-from .openai_lines import OPENAI_INPUT_KEYS, OPENAI_RESULT_KEYS, OpenAIForm, is_openai_line
+from .openai_lines import OPENAI_INPUT_KEYS, OPENAI_RESULT_KEYS, OpenAIFormat, is_openai_line
 from .rows import CONTENT_FIELDS, FIELD_NAMES, Row, read_cells
 
 _RESULT_KEYS = frozenset(
     ["line", "error", "text", "reasoning", "warning", "tool_calls", *TOKEN_FIELDS, *(f.name for f in fields(Summary))]
 )
-_MOST_NOTICES = 100
+_MAX_NOTICES = 100
 
 
 def say(message: str) -> None:
@@ -28,7 +28,7 @@ def say(message: str) -> None:
     tqdm.write(f"spout: {message}", file=sys.stderr)
 
 
-class Form(Protocol):
+class RecordFormat(Protocol):
     """The shape of a line's record."""
 
     def answered(self, answers: list[Chunk], model: str) -> Json: ...
@@ -37,7 +37,7 @@ class Form(Protocol):
 
 
 @dataclass
-class SpoutForm:
+class SpoutFormat:
     line: int
     carried: Json = field(default_factory=dict)
 
@@ -53,7 +53,7 @@ class Line:
     """A row that has been read. A bad one has its `record` from the start, and no requests."""
 
     row: Row
-    form: Form
+    form: RecordFormat
     requests: list[Request] = field(default_factory=list)
     record: Json | None = None
 
@@ -75,15 +75,15 @@ class LineReader:
         self.defaults = given | {name: value for name, value in settings.defaults.items() if name not in given}
 
     def read(self, row: Row) -> Line:
-        line = Line(row, SpoutForm(row.line))
+        line = Line(row, SpoutFormat(row.line))
         try:
             values = row.parse()
             if row.cells is None and is_openai_line(values):
-                line.form = form = OpenAIForm(row.line, values.get("custom_id"))
+                line.form = form = OpenAIFormat(row.line, values.get("custom_id"))
                 form.carried = self._carry(values, OPENAI_INPUT_KEYS, OPENAI_RESULT_KEYS)
                 line.requests = form.read(values, self._settings, self.defaults, self._say_once)
             else:
-                line.form = SpoutForm(row.line, self._carry(values, FIELD_NAMES, _RESULT_KEYS))
+                line.form = SpoutFormat(row.line, self._carry(values, FIELD_NAMES, _RESULT_KEYS))
                 own = {name: value for name, value in values.items() if name in FIELD_NAMES and value is not None}
                 own = own if row.cells is None else read_cells(own)
                 line.requests = [build_request(self.content | own, self.defaults)]
@@ -99,7 +99,7 @@ class LineReader:
             while key in reserved or (key != name and (key in values or key in carried)):
                 key = f"input_{key}"
             carried[key] = values[name]
-            if key != "id" and name not in self._said and len(self._said) < _MOST_NOTICES:
+            if key != "id" and name not in self._said and len(self._said) < _MAX_NOTICES:
                 self._said.add(name)
                 nearest = get_close_matches(name.lower()[:64], used, 1, 0.8)
                 say(
@@ -107,11 +107,11 @@ class LineReader:
                     + (f" as {key[:80]!r}." if key != name else ".")
                     + (f" Did you mean {nearest[0]}?" if nearest else "")
                 )
-        # What nests too deeply could be read, and then not be written.
+        # A value that nests too deeply can be parsed, but would raise RecursionError when the record is written.
         check_size({name: value for name, value in carried.items() if isinstance(value, list | dict)})
         return carried
 
     def _say_once(self, message: str) -> None:
-        if message not in self._said and len(self._said) < _MOST_NOTICES:
+        if message not in self._said and len(self._said) < _MAX_NOTICES:
             self._said.add(message)
             say(message)

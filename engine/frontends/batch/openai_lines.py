@@ -32,7 +32,7 @@ def is_openai_line(values: Json) -> bool:
 
 
 @dataclass
-class OpenAIForm:
+class OpenAIFormat:
     line: int
     custom_id: Any
     carried: Json = field(default_factory=dict)
@@ -71,7 +71,7 @@ class OpenAIForm:
         return self._record(200, reply.whole(*answers), None)
 
     def failed(self, error: SpoutError) -> Json:
-        """Readers look for the cause in either place, so it is in both."""
+        """Clients read the cause from `error` or from the response's body, so it is in both."""
         status = 400 if isinstance(error, RequestError) else 500
         body = error_body(error, status)
         cause = body["error"]

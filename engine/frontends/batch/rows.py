@@ -109,7 +109,7 @@ def _kinds(annotation: Any) -> set[Any]:
 
 
 def _lines(file: TextIO) -> Iterator[_Line]:
-    """The lines with their numbers. Of a line past the limit, only enough to tell."""
+    """The lines with their numbers. A line past the size limit is cut just after it, so that it is still refused."""
     for number, line in enumerate(iter(lambda: file.readline(MAX_BODY_BYTES + 2), ""), 1):
         rest = line
         while rest and not rest.endswith("\n"):
@@ -119,7 +119,7 @@ def _lines(file: TextIO) -> Iterator[_Line]:
 
 
 def _separators_that_fit(header: str, separators: str, wanted: frozenset[str]) -> list[str]:
-    """Those that split the header so that it has a wanted column. All split a header of one column alike."""
+    """The separators that give the header a wanted column. Those that split it alike count as one."""
     splits: dict[tuple[str, ...], str] = {}
     for separator in separators:
         with suppress(csv.Error):

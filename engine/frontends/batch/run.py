@@ -50,7 +50,7 @@ def run_batch(open_engine: _OpenEngine, settings: Settings, defaults: Json, name
 
 
 class _Batch:
-    """One run over an input. Each way out returns how many lines failed, and how many there are."""
+    """One run over an input. `to_stdout` and `to_journal` return the counts of failed lines and of all lines."""
 
     def __init__(
         self, open_engine: _OpenEngine, settings: Settings, reader: LineReader, file: TextIO, name: str
@@ -102,8 +102,8 @@ class _Batch:
                 signals = StopSignals()
                 stack.enter_context(signals.caught())  # Only now, so that vLLM's forked core doesn't inherit them.
                 lines = stack.enter_context(closing(answer_lines(engine, lines, in_order, signals)))
-            interval = 0.1 if sys.stderr.isatty() else 10  # A log keeps every redraw.
-            # The time left goes by the average pace, as answers finish in bursts.
+            interval = 0.1 if sys.stderr.isatty() else 10  # In a log file, frequent redraws would pile up.
+            # Answers finish in bursts, so tqdm's smoothed rate would make the estimated time jump.
             bar = tqdm(total=self._total, initial=done, unit=" requests", mininterval=interval, smoothing=0)
             with bar:
                 for line in lines:

@@ -62,7 +62,7 @@ class StopSignals:
 
     def _handle(self, number: int, _: object) -> None:
         self._received = number
-        signal.signal(number, signal.SIG_DFL)  # A second one ends a process whose stdout nobody reads.
+        signal.signal(number, signal.SIG_DFL)  # A second signal can then end a process that is blocked on stdout.
         if self._waiting:
             self._waiting = False
             raise Stopped(number)
@@ -78,14 +78,14 @@ def answer_lines(
     try:
         while line := signals.wait(lambda: next(lines, None)):
             window.start(line)
-            for _ in range(window.news.qsize()):
-                yield from window.update(window.news.get())
+            for _ in range(window.updated.qsize()):
+                yield from window.update(window.updated.get())
             while len(window.lines) >= size:
-                yield from window.update(signals.wait(window.news.get))
+                yield from window.update(signals.wait(window.updated.get))
         while window.lines:
-            yield from window.update(signals.wait(window.news.get))
+            yield from window.update(signals.wait(window.updated.get))
     except (Stopped, EngineError):
-        yield from window.salvage()
+        yield from window.drain_finished()
         raise
     finally:
         window.cancel()
@@ -100,7 +100,7 @@ class _Window:
         # A remote engine knows the name of its server's model.
         self._model: str = getattr(engine, "model_name", None) or engine.settings.public_name
         self.lines: dict[Line, dict[Stream, list[Chunk]]] = {}
-        self.news: SimpleQueue[Line] = SimpleQueue()
+        self.updated: SimpleQueue[Line] = SimpleQueue()
 
     def start(self, line: Line) -> None:
         streams = self.lines[line] = {}
@@ -108,12 +108,12 @@ class _Window:
             for request in line.requests:
                 stream = self._engine.stream(request)
                 streams[stream] = []
-                stream.watch(partial(self.news.put, line))
+                stream.watch(partial(self.updated.put, line))
         if line.record:
-            self.news.put(line)
+            self.updated.put(line)
 
     def update(self, line: Line) -> Iterator[Line]:
-        """Read a line's streams, and hand over what can now go."""
+        """Read a line's streams, and yield the lines that are now ready to be written."""
         if line not in self.lines:
             return
         self._poll(line)
@@ -125,7 +125,7 @@ class _Window:
             del self.lines[line]
             yield line
 
-    def salvage(self) -> Iterator[Line]:
+    def drain_finished(self) -> Iterator[Line]:
         """The finished lines. In order, an unfinished one before them gets an error, so that no record shifts."""
         for line in self.lines:
             with suppress(EngineError):

@@ -57,13 +57,13 @@ def _reader(history_file: str | None) -> Callable[[], str]:
     if sys.stdin.isatty():
         from ..terminal.editor import open_editor
 
-        return open_editor(history_file, _stands_alone)
+        return open_editor(history_file, _is_one_line_command)
     if isinstance(sys.stdin, io.TextIOWrapper):  # Bytes that aren't UTF-8 then fail only their own turn.
         sys.stdin.reconfigure(encoding="utf-8-sig", errors="surrogateescape", newline=None)
     return input
 
 
-def _stands_alone(line: str) -> bool:
+def _is_one_line_command(line: str) -> bool:
     """Of the commands, only a system prompt can have several lines."""
     command = _COMMAND.fullmatch(line.strip())
     return command is not None and command[2] != "/system"

@@ -156,7 +156,7 @@ def _dispatch(arguments: argparse.Namespace, for_runpod: list[str], make_engine:
 
         return serve_cog(flags, arguments.host, arguments.port)
     settings = Settings(**flags)
-    # A cache that root has filled would make every later worker on that volume stay root.
+    # If root filled the cache, every later worker on that volume would have to run as root to write to it.
     if arguments.command in ("serve", "fetch"):
         leave_root(settings)
     if arguments.command == "serve":
@@ -208,7 +208,7 @@ def _answer(connect: OpenEngine, arguments: argparse.Namespace, settings: Settin
 def main(make_engine: MakeEngine = Engine) -> None:
     parser = build_parser()
     arguments, rest = parser.parse_known_args()
-    if arguments.command == "run" and rest == ["-"]:  # argparse misses a positional that a flag parts from the first.
+    if arguments.command == "run" and rest == ["-"]:  # argparse misses a second positional after a flag.
         arguments.stdin = rest.pop()
     foreign = [word for word in rest if word.startswith("--") and not word.startswith(("--rp_", "--test_input"))]
     if foreign or (rest and arguments.command != "runpod"):

@@ -1,6 +1,6 @@
 """The requests that `spout check` sends, and what each must give.
 
-Every prompt repeats a list, which any working model goes on with by a wide margin. So the right text is known
+Every prompt repeats a list, which any working model continues by a wide margin. So the right text is known
 whatever the model is, and rounding that differs from one batch to another can't change it.
 """
 
@@ -74,7 +74,7 @@ def mixing(engine: Engine) -> None:
 
 
 def samplers(engine: Engine) -> None:
-    """Each of these has to leave the list."""
+    """Each sampler must keep the model from continuing the list."""
     cases: dict[str, dict[str, Any]] = {
         "a banned string": {"banned_strings": ["DAY, TUE"]},
         "DRY": {"dry_multiplier": 100},

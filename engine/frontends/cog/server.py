@@ -22,7 +22,7 @@ from ...request.types import Json
 from ...runtime.processes import die_with_parent
 from ...settings import Settings
 from ..init.wheel import import_path
-from ..lifecycle import LAST_WORDS_SECONDS, stop_requested
+from ..lifecycle import EXIT_DELAY_SECONDS, stop_requested
 from ..listening import bind, url_of
 from .schema import max_concurrency, openapi_schema
 
@@ -125,7 +125,7 @@ def _supervise(server: subprocess.Popen[bytes], url: str, stopping: threading.Ev
             raise SetupError(logs.rpartition("SetupError: ")[2].strip() or "Cog's set-up failed.")
         # A health check that merely timed out says nothing about the engine.
         if status == "DEFUNCT" or (status == "UNHEALTHY" and "EngineError" in health.get("user_healthcheck_error", "")):
-            stopping.wait(LAST_WORDS_SECONDS)
+            stopping.wait(EXIT_DELAY_SECONDS)
             raise EngineError(health.get("user_healthcheck_error", "Cog's worker died.").rpartition("EngineError: ")[2])
         if status in ("READY", "BUSY") and not ready:
             ready = True

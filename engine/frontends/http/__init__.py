@@ -1,1 +1,1 @@
-"""`spout serve`: the HTTP routes, and what a request passes before them."""
+"""`spout serve`: the HTTP server, with its routes and middleware."""

@@ -6,7 +6,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from ...settings import Settings
 from ..request_log import RequestLog
 
-# Probes and scrapers ask every few seconds, and the page has many files.
+# These are logged only when they fail, or probes, scrapers and the playground's files would flood the log.
 _QUIET = ("/health", "/metrics", "/playground/")
 _CALLER_LEFT = 499  # As in nginx.
 

@@ -20,8 +20,8 @@ from .gate import Gate
 from .playground import routes as playground
 from .replicate import routes as replicate
 
-_OUR_HEADERS = ("X-Request-Id", "X-Spout-Ignored", "Retry-After")
-_ANY_CALL: Json = {"allow_methods": ["*"], "allow_headers": ["*"], "allow_private_network": True}
+_EXPOSED_HEADERS = ("X-Request-Id", "X-Spout-Ignored", "Retry-After")
+_CORS_OPTIONS: Json = {"allow_methods": ["*"], "allow_headers": ["*"], "allow_private_network": True}
 
 
 def _is_browser_at_root(scope: Scope) -> bool:
@@ -32,8 +32,8 @@ def create_app(engine: Engine) -> fastapi.FastAPI:
     app = fastapi.FastAPI(title="Spout", summary="An open LLM as a stream of text.", redoc_url=None)
     app.state.keyless = [_is_browser_at_root]  # A route adds a test here for the requests that need no API key.
     app.add_middleware(Gate, settings=engine.settings, keyless=app.state.keyless)
-    if origins := engine.settings.cors_origins:  # Outside the gate, as a preflight has no key.
-        app.add_middleware(CORSMiddleware, allow_origins=origins, expose_headers=_OUR_HEADERS, **_ANY_CALL)
+    if origins := engine.settings.cors_origins:  # It wraps `Gate`, which would refuse a preflight for having no key.
+        app.add_middleware(CORSMiddleware, allow_origins=origins, expose_headers=_EXPOSED_HEADERS, **_CORS_OPTIONS)
     app.add_middleware(AccessLog, settings=engine.settings)
     exchange = partial(Exchange, engine, Admission(engine.settings))
 

@@ -1,4 +1,4 @@
-"""One HTTP exchange: read the body, take a place in the queue, and send the answer until the caller leaves."""
+"""One HTTP exchange: read the body, take a slot in the queue, and send the answer until the caller leaves."""
 
 import asyncio
 import json
@@ -33,10 +33,10 @@ _SMALL_BYTES = 64 * 2**10
 
 
 class Admission:
-    """What is left of the server's bounds. A request takes a place only once its whole body is here."""
+    """The free queue slots and upload memory. A slot is taken after the upload, or slow senders could hold them all."""
 
     def __init__(self, settings: Settings) -> None:
-        self.places = settings.max_concurrency + settings.max_queue
+        self.free_slots = settings.max_concurrency + settings.max_queue
         self.upload_bytes = MAX_UPLOAD_BYTES
 
 
@@ -69,10 +69,10 @@ class Exchange(Response):
         self._bad_request = bad_request
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        places = int(scope["method"] == "POST")
+        slots = int(scope["method"] == "POST")
         try:
             data = await self._read(fastapi.Request(scope, receive))
-            if self._admission.places < places:
+            if self._admission.free_slots < slots:
                 raise Full
         except ClientDisconnect:
             return
@@ -83,7 +83,7 @@ class Exchange(Response):
             full = refusal(429, "The queue is full. Try again shortly.", {"Retry-After": "1"}, scope["path"])
             await full(scope, receive, send)
             return
-        self._admission.places -= places
+        self._admission.free_slots -= slots
         # With the body read, `receive` returns only when the caller has gone.
         tasks = [asyncio.create_task(self._reply(data, scope, receive, send)), asyncio.ensure_future(receive())]
         try:
@@ -92,7 +92,7 @@ class Exchange(Response):
         except TimeoutError:
             return
         finally:
-            self._admission.places += places
+            self._admission.free_slots += slots
             for task in tasks:
                 task.cancel()
 

@@ -1,4 +1,4 @@
-"""Who may call: the API key, and the origin of a page."""
+"""Access control: checks the API key, or without one the origin of a browser's request."""
 
 import secrets
 from collections.abc import Callable, Sequence
@@ -33,10 +33,10 @@ class Gate:
                 return None
             message = "Send the API key as 'Authorization: Bearer KEY', or as 'x-api-key: KEY'."
             return refusal(401, message, {"WWW-Authenticate": "Bearer"}, path)
-        # A browser sends a form or plain text to any origin without asking first.
+        # A browser posts a form or plain text to any origin with no preflight, so CORS alone would not stop it.
         origin = headers.get("origin", "") if scope["method"] not in ("GET", "HEAD") else ""
         if not origin and path.startswith("/replicate") and headers.get("user-agent", "").startswith("Mozilla/"):
-            # These routes show earlier prompts, and a page names no origin when it reads from its own.
+            # These routes show earlier prompts, and a same-origin GET after DNS rebinding has no Origin header.
             origin = headers.get("origin") or f"{scope['scheme']}://{headers.get('host')}"
         if self._is_foreign(origin, headers.get("host")):
             message = "A page may call this server only if SPOUT_CORS_ORIGINS lists its origin, or with SPOUT_API_KEY."
@@ -56,7 +56,7 @@ class Gate:
 
 
 def _is_address(origin: str) -> bool:
-    """Whoever owns a name can point it at this machine, and then has the same origin as the server."""
+    """Only localhost and IP addresses are trusted, as DNS rebinding can give any other name the server's origin."""
     with suppress(ValueError):
         host = urlsplit(origin).hostname or ""
         return host == "localhost" or bool(ip_address(host))

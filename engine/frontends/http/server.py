@@ -8,7 +8,7 @@ from importlib import import_module
 from ...core import MakeEngine
 from ...request.errors import EngineError
 from ...settings import Settings
-from ..lifecycle import LAST_WORDS_SECONDS, stop_requested
+from ..lifecycle import EXIT_DELAY_SECONDS, stop_requested
 from ..listening import bind, url_of
 
 log = logging.getLogger("spout")
@@ -37,11 +37,11 @@ def serve(make_engine: MakeEngine, settings: Settings, host: str, port: int) -> 
 
         stopping.wait()
         if engine.failure.done():
-            wait([serving], LAST_WORDS_SECONDS)
+            wait([serving], EXIT_DELAY_SECONDS)
         server.should_exit, deadline = True, time.monotonic() + settings.shutdown_grace
-        if not wait([serving], LAST_WORDS_SECONDS if engine.failure.done() else settings.shutdown_grace).done:
+        if not wait([serving], EXIT_DELAY_SECONDS if engine.failure.done() else settings.shutdown_grace).done:
             engine.halt("The server is shutting down.")
-            wait([serving], LAST_WORDS_SECONDS)
+            wait([serving], EXIT_DELAY_SECONDS)
         else:
             serving.result()
             # A prediction of Replicate's API runs on without a connection, and its webhook comes after it.
@@ -49,7 +49,7 @@ def serve(make_engine: MakeEngine, settings: Settings, host: str, port: int) -> 
                 while engine.active_requests and time.monotonic() < deadline:
                     time.sleep(0.05)
                 engine.halt("The server is shutting down.")
-                time.sleep(LAST_WORDS_SECONDS)
+                time.sleep(EXIT_DELAY_SECONDS)
         if engine.failure.done():
             raise EngineError(engine.failure.result())
     return 0

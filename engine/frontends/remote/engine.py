@@ -25,7 +25,7 @@ CONNECT_SECONDS = 10
 RETRY_SECONDS = 1
 # uvicorn closes a connection that has been idle for 5 s, and would lose a request that was sent just then.
 _KEEP_ALIVE_SECONDS = 2
-# Whatever isn't a stream is short, unless the address is that of something else.
+# Spout's own JSON replies are short. Without a limit, a wrong URL that serves a large file would fill the memory.
 _MAX_REPLY_BYTES = 2**20
 _CLIENT_SETTINGS = ("url", "api_key", "defaults", "max_concurrency", "stall_timeout")
 
@@ -44,7 +44,7 @@ class RemoteEngine:
         self._slots = asyncio.Semaphore(self.settings.max_concurrency)
         self._session: aiohttp.ClientSession
         self._events = 0
-        self._closed = self._told_of_queue = False
+        self._closed = self._warned_of_full_queue = False
         self._thread = LoopThread("spout-remote")
         try:
             self.model_name = asyncio.run_coroutine_threadsafe(self._connect(), self._thread.loop).result()
@@ -124,8 +124,8 @@ class RemoteEngine:
                     raise self._refusal(response)
                 if response.status != 429:
                     raise await self._classify(error)
-            if not self._told_of_queue:
-                self._told_of_queue = True
+            if not self._warned_of_full_queue:
+                self._warned_of_full_queue = True
                 log.warning("The server's queue is full. Waiting for a place.")
             await asyncio.sleep(RETRY_SECONDS)
 
@@ -135,7 +135,7 @@ class RemoteEngine:
                 self._events += 1
                 if error := read_error(event):
                     raise await self._classify(error)
-                _hand_over(read_chunk(event), stream)
+                _write_chunk(read_chunk(event), stream)
         stream.finish(EngineError(f"The connection to {self.url} was cut before the answer ended."))
 
     async def _classify(self, error: SpoutError) -> SpoutError:
@@ -193,7 +193,7 @@ class RemoteEngine:
         except aiohttp.ClientSSLError:
             raise EngineError(f"TLS with {self.url} failed. `spout serve` itself takes http://.") from None
         except aiohttp.ClientConnectorError as error:
-            # asyncio replaces the system's words for a failed connection with its own. DNS errors are negative.
+            # asyncio's message hides the cause, so it is looked up by errno. A DNS error has a negative errno.
             cause = os.strerror(code) if (code := error.errno or 0) > 0 else error.strerror or "no address answered"
             raise EngineError(f"Can't reach {self.url}: {cause}. Start `spout serve`, or check SPOUT_URL.") from None
         except aiohttp.ClientResponseError:
@@ -238,7 +238,7 @@ async def _events(response: aiohttp.ClientResponse) -> AsyncIterator[Any]:
                     yield json.loads(line[5:])
 
 
-def _hand_over(chunk: Chunk, stream: Stream) -> None:
+def _write_chunk(chunk: Chunk, stream: Stream) -> None:
     for name in TOKEN_FIELDS:
         if items := getattr(chunk, name):
             stream.attach(name, items)

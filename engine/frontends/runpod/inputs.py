@@ -1,4 +1,4 @@
-"""RunPod's job inputs, in our terms."""
+"""A RunPod job's input -> a `Request`, or a call to an endpoint."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -10,7 +10,7 @@ from ...request.types import Json
 from ..apis.endpoints import CHAT, COMPLETIONS
 
 CHATML_END = "<|im_end|>"
-_NEED_A_CHAT = ("messages", "system_prompt", "mix_system_prompt", "tools", "images")
+_CHAT_FIELDS = ("messages", "system_prompt", "mix_system_prompt", "tools", "images")
 
 
 def _object(value: Any, field: str) -> Json:
@@ -29,14 +29,18 @@ def _flatten(job_input: Any) -> Json:
     return sampling | fields
 
 
-def _wants_layout(fields: Json, defaults: Mapping[str, Any]) -> bool:
+def _needs_chat_template(fields: Json, defaults: Mapping[str, Any]) -> bool:
     """A bare prompt is raw text, unless a field or a deployment's default would then be lost."""
-    return any(fields.get(name, defaults.get(name)) for name in _NEED_A_CHAT)
+    return any(fields.get(name, defaults.get(name)) for name in _CHAT_FIELDS)
 
 
 def simple_request(job_input: Any, defaults: Mapping[str, Any]) -> Request:
     fields = _flatten(job_input)
-    raw = {} if _wants_layout(fields, defaults) or "prompt_template" in defaults else {"prompt_template": RAW_TEMPLATE}
+    raw = (
+        {}
+        if _needs_chat_template(fields, defaults) or "prompt_template" in defaults
+        else {"prompt_template": RAW_TEMPLATE}
+    )
     request = build_request(fields, defaults, {"repetition_penalty": 1.15, **raw})
     return request.model_copy(update={"stop": [*request.stop, CHATML_END]})
 
@@ -57,7 +61,7 @@ def worker_vllm_call(job_input: Any, defaults: Mapping[str, Any]) -> tuple[str, 
     if not any(fields.get(name) for name in ("prompt", "messages", "prompt_token_ids", "images")):
         raise RequestError("input", "needs prompt, messages or openai_route")
     asked = fields.pop("apply_chat_template", None)
-    if asked or _wants_layout(fields, {} if asked is False or "prompt_token_ids" in fields else defaults):
+    if asked or _needs_chat_template(fields, {} if asked is False or "prompt_token_ids" in fields else defaults):
         if "prompt" in fields and not fields.keys() & {"messages", "prompt_template"}:
             fields["messages"] = [{"role": "user", "content": fields.pop("prompt")}]
         return CHAT, fields

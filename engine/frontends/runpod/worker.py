@@ -22,7 +22,7 @@ from ...request.outputs import as_text
 from ...request.types import Json
 from ..apis.calls import ApiCall
 from ..apis.endpoints import dispatch
-from ..lifecycle import LAST_WORDS_SECONDS, STOP_SIGNALS
+from ..lifecycle import EXIT_DELAY_SECONDS, STOP_SIGNALS
 from ..request_log import RequestLog
 from ..sse import server_sent_text
 from .inputs import simple_request, worker_vllm_call
@@ -30,7 +30,7 @@ from .variables import worker_vllm_settings
 
 log = logging.getLogger("spout")
 
-# Each yield is an HTTP request to RunPod.
+# The seconds between a stream's outputs. Each one costs an HTTP request to RunPod.
 INTERVAL = 0.1
 # RunPod refuses a result of /run past 10 MB, and the SDK only logs that. /runsync allows 20 MB, but a job doesn't say
 # which it came from. The margin is for the SDK's own fields.
@@ -40,7 +40,7 @@ _HANDOVER_SECONDS = 1
 _JOB_SOURCES = {"RUNPOD_WEBHOOK_GET_JOB", "RUNPOD_REALTIME_PORT"}
 _SDK_DEFAULTS = {
     "RUNPOD_LOG_LEVEL": "INFO",  # Its default prints every answer.
-    # These would run once the engine has proved the machine and taken its memory, and one calls out to the internet.
+    # The SDK's checks would run after the engine has taken the GPU's memory, and one of them calls the internet.
     "RUNPOD_SKIP_AUTO_SYSTEM_CHECKS": "true",
     "RUNPOD_SKIP_GPU_CHECK": "true",
 }
@@ -141,7 +141,7 @@ def work(flags: Json, stream: bool, sdk_arguments: list[str], make_engine: MakeE
             import runpod
 
         handler: Callable[[Json], Any] = streaming_handler(engine) if stream else simple_handler(engine)
-        _bound_shutdown(engine, state)
+        _limit_shutdown_time(engine, state)
         sys.argv[1:] = sdk_arguments
         runpod.serverless.start(
             {
@@ -155,8 +155,8 @@ def work(flags: Json, stream: bool, sdk_arguments: list[str], make_engine: MakeE
     return 0
 
 
-def _bound_shutdown(engine: Engine, state: str) -> None:
-    """The SDK drains on SIGTERM, but for as long as it takes, and never exits for a dead engine.
+def _limit_shutdown_time(engine: Engine, state: str) -> None:
+    """On SIGTERM the SDK waits for its jobs with no time limit, and it never exits when the engine dies.
 
     This can go once it has a grace period, and a way for a handler to end the worker.
     """
@@ -175,7 +175,7 @@ def _bound_shutdown(engine: Engine, state: str) -> None:
             if engine.busy:
                 idle_from = time.monotonic() + _HANDOVER_SECONDS
         engine.halt("The worker is shutting down.")
-        time.sleep(LAST_WORDS_SECONDS)
+        time.sleep(EXIT_DELAY_SECONDS)
         if engine.failure.done():
             log.error("spout: %s", engine.failure.result())
         for heartbeat in multiprocessing.active_children():

@@ -26,7 +26,7 @@ def open_editor(history_file: str | None, stands_alone: Callable[[str], bool]) -
     @keys.add("enter", eager=True)
     @keys.add("c-j", eager=True)
     def enter(event: KeyPressEvent) -> None:
-        """A terminal marks a paste only if it can, and only while the editor is open. This finds the others."""
+        """Keep a paste as one turn, even where the terminal lacks bracketed paste or the editor wasn't open yet."""
         buffer, waiting = event.current_buffer, event.key_processor.input_queue
         following = _following_text(event)
         if event.data == "\r" and following.startswith("\n"):

@@ -18,7 +18,7 @@ def displayable(text: str, file: TextIO) -> str:
 
 
 def notify(message: object) -> None:
-    """Print a line on stderr. It can quote a server or a file, so it is no more trusted than an answer."""
+    """Print a line on stderr. It can quote a server or a file, so its control characters are escaped."""
     print(displayable(f"spout: {message}", sys.stderr), file=sys.stderr)
 
 

@@ -14,8 +14,8 @@ _REFUSED = {
     "mcp_servers": "is not supported: connect to them in the client, and send their tools",
     "thread": "is not supported: nothing is stored, so send all the messages",
 }
-# With any of these, the caller has said in Spout's own terms how the answer begins.
-_OPENINGS = ("answer_prefix", "continue_final_message", "add_generation_prompt", "prompt")
+# If the caller sets one of these, a final assistant turn stays a message and doesn't become `answer_prefix`.
+_PREFILL_FIELDS = ("answer_prefix", "continue_final_message", "add_generation_prompt", "prompt")
 
 
 def to_chat(data: Json) -> Json:
@@ -23,13 +23,13 @@ def to_chat(data: Json) -> Json:
     body.refuse(_REFUSED)
     chat = body.without(*_TRANSLATED, *_HINTS) | _tools(body)
     turns = read_turns(body)
-    if turns and _is_prefix(turns[-1]) and all(data.get(name) is None for name in _OPENINGS):
+    if turns and _is_prefix(turns[-1]) and all(data.get(name) is None for name in _PREFILL_FIELDS):
         chat["answer_prefix"] = "".join(part["text"] for part in turns.pop()["content"])
         if not turns:
             raise body.error("messages", "needs a user's turn before the assistant's")
     chat["messages"] = turns and read_system(body) + turns
     config = body.child("output_config")
-    for output_format in (body.child("output_format"), config.child("format")):  # The first is its older name.
+    for output_format in (body.child("output_format"), config.child("format")):  # Old and new name.
         if output_format.data:
             kind = output_format.one_of("type", "json_schema")
             chat["response_format"] = {"type": kind, "json_schema": {"schema": output_format.require("schema", dict)}}

@@ -107,8 +107,8 @@ class MessageReply(EventReply):
         if any(block["type"] == "tool_use" for block in self._content):
             return "tool_use"
         if summary.finish_reason == "length":
-            had_room = summary.completion_tokens >= self._call.request.max_new_tokens
-            return "max_tokens" if had_room else "model_context_window_exceeded"
+            hit_max_tokens = summary.completion_tokens >= self._call.request.max_new_tokens
+            return "max_tokens" if hit_max_tokens else "model_context_window_exceeded"
         return "stop_sequence" if isinstance(stop, str) else "end_turn"
 
     def _event(self, name: str, **fields: Json) -> Json:

@@ -35,13 +35,13 @@ def read_turns(body: JsonObject) -> list[Json]:
                 parts += _content(block, kind)
         if role == "assistant":
             _add_answer(messages, parts, calls)
-        else:  # A template wants the results straight after their calls.
+        else:  # Chat templates expect tool results directly after their calls.
             messages += results + ([{"role": role, "content": parts}] if parts or not results else [])
     return messages
 
 
 def _add_answer(messages: list[Json], parts: list[Json], calls: list[Json]) -> None:
-    """In this API, the assistant's turns in a row are one turn. One that was cut off while thinking is none."""
+    """This API joins consecutive assistant turns. A turn that holds only thinking is dropped."""
     if not (parts or calls):
         return
     if not messages or messages[-1]["role"] != "assistant":

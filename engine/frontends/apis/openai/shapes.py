@@ -87,7 +87,7 @@ class Reply:
 
     def _message(self, chunk: Chunk, state: _Choice, key: str) -> Json:
         message: Json = {"content": chunk.text} if state.opened else {"role": "assistant", "content": chunk.text}
-        if chunk.reasoning:  # Clients are divided over its name.
+        if chunk.reasoning:  # Some clients read `reasoning`, and others `reasoning_content`.
             message["reasoning"] = message["reasoning_content"] = chunk.reasoning
         if chunk.tool_calls:
             message["tool_calls"] = [{"index": i} | call.model_dump() for i, call in enumerate(chunk.tool_calls)]

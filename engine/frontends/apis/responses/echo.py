@@ -40,7 +40,7 @@ def wants_summary(body: Json) -> bool:
 
 
 def _finite(value: Any) -> Any:
-    """Python reads NaN and 1e999 in a caller's schema, but would write them back as what no other client can read."""
+    """Replace NaN and infinity in a caller's schema with null, or the response would not be valid JSON."""
     return json.loads(json.dumps(value), parse_constant=lambda _: None)
 
 

@@ -20,7 +20,7 @@ class Item:
     id_prefix: ClassVar[str]
     text_event: ClassVar[str]
     part_event: ClassVar[str | None] = "content_part"
-    place: ClassVar[Json] = {"content_index": 0}
+    position: ClassVar[Json] = {"content_index": 0}
     text_key: ClassVar[str] = "text"
 
     def __init__(self, index: int) -> None:
@@ -52,7 +52,7 @@ class Item:
         return "".join(self._pieces)
 
     def _event(self, name: str, **fields: object) -> Json:
-        return {"type": f"response.{name}", "item_id": self._id, "output_index": self._index} | self.place | fields
+        return {"type": f"response.{name}", "item_id": self._id, "output_index": self._index} | self.position | fields
 
     def _text_done(self) -> Json:
         return self._event(f"{self.text_event}.done", **{self.text_key: self._text})
@@ -75,7 +75,7 @@ class ReasoningSummary(Item):
     """A client that asks for a summary looks nowhere else, so it gets the whole reasoning there."""
 
     id_prefix, text_event, part_event = "rs", "reasoning_summary_text", "reasoning_summary_part"
-    place = {"summary_index": 0}
+    position = {"summary_index": 0}
 
     def _part(self) -> Json:
         return {"type": "summary_text", "text": self._text}
@@ -108,7 +108,7 @@ class Message(Item):
 
 class FunctionCall(Item):
     id_prefix, text_event, part_event, text_key = "fc", "function_call_arguments", None, "arguments"
-    place = {}
+    position = {}
 
     def __init__(self, index: int, call: ToolCall) -> None:
         super().__init__(index)

@@ -23,7 +23,7 @@ class ResponseReply(EventReply):
         self._reasoning: type[Item] = ReasoningSummary if wants_summary(call.body) else Reasoning
         self._items: list[Item] = []
         self._chunks: list[Chunk] = []
-        self._logprobs: list[TokenLogprob] = []  # Only a message has a place for these, so they wait for one.
+        self._logprobs: list[TokenLogprob] = []  # Held until there is a message, as no other item has logprobs.
         self._numbers = count()
         self.response = {"id": new_id("resp"), "object": "response", "created_at": int(time.time())}
         self.response |= {"status": "in_progress", "output": [], "error": None, "incomplete_details": None}

@@ -39,7 +39,7 @@ class Replicate:
         except Full as error:
             call.status, call.headers["Retry-After"] = 429, "1"
             return problem_details(error, 429)
-        # The clients take any later status for the end of a wait, and skip the output that this response holds.
+        # An unfinished prediction is shown as `starting`, as the clients take `processing` for the end of the wait.
         starting = prediction.to_json(base)
         call.status, call.headers["Location"] = 201, starting["urls"]["get"]
         if seconds:
@@ -67,7 +67,7 @@ class Replicate:
         return prediction
 
     def page(self, base: str, cursor: str) -> Json:
-        """The predictions that are older than the cursor, which new ones therefore don't shift."""
+        """The predictions that are older than the cursor. With an offset, new predictions would shift the pages."""
         if not re.fullmatch(r"[0-9]{0,18}", cursor):
             raise RequestError("cursor", "should come from the next URL of an earlier page")
         older = [one for one in self.runner.newest_first() if not cursor or one.number < int(cursor)]

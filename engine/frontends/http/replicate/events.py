@@ -1,4 +1,4 @@
-"""A prediction as server-sent events. An event's id is its place, so a reader can go on where it stopped."""
+"""A prediction as server-sent events. An event's id is its position, so a client can resume after it."""
 
 import json
 import re
@@ -33,9 +33,9 @@ async def events(prediction: Prediction, read: int) -> AsyncGenerator[str, None]
 
     while has_more() or not prediction.done:
         await prediction.wait(HEARTBEAT_SECONDS, has_more)
-        if places := range(read, min(len(output), read + _EVENTS_AT_ONCE)):
-            read = places.stop
-            yield "".join(_event(place + 1, "output", _text(output, place)) for place in places)
+        if indices := range(read, min(len(output), read + _EVENTS_AT_ONCE)):
+            read = indices.stop
+            yield "".join(_event(index + 1, "output", _text(output, index)) for index in indices)
         elif not prediction.done:
             yield ": waiting\n\n"
     for id, (name, data) in enumerate(_ending(prediction), len(output) + 1):
@@ -49,9 +49,9 @@ def _ending(prediction: Prediction) -> list[tuple[str, object]]:
     return [("done", {"reason": "canceled"} if prediction.status == "canceled" else {})] if prediction.done else []
 
 
-def _text(output: list[str], place: int) -> str:
+def _text(output: list[str], index: int) -> str:
     """A CRLF that two items share is still one line break."""
-    return output[place].removeprefix("\n") if place and output[place - 1].endswith("\r") else output[place]
+    return output[index].removeprefix("\n") if index and output[index - 1].endswith("\r") else output[index]
 
 
 def _event(id: int, name: str, data: str) -> str:

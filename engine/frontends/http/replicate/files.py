@@ -19,7 +19,7 @@ from ..errors import Full
 from ..exchange import IDLE_SECONDS
 from . import store
 
-# For all the uploads that are still arriving.
+# The limit on the total size of the uploads in progress.
 MAX_ARRIVING_BYTES = 256 * 2**20
 _MAX_METADATA_BYTES = 4096
 _FORM_BYTES = 64 * 2**10  # Room for what a form holds beside the file.

@@ -26,7 +26,7 @@ class Prediction:
     id: str = field(default_factory=lambda: secrets.token_hex(13))
     number: int = field(default_factory=lambda: next(_numbers))
     token: str = field(default_factory=lambda: secrets.token_urlsafe(32))
-    """Whoever has this may read the stream. The id can't serve for that, as it is logged."""
+    """It lets a client read the stream without the API key. The id would be unsafe for that, as it is logged."""
     status: Status = "starting"
     output: list[str] = field(default_factory=list)
     error: str | None = None
@@ -47,17 +47,17 @@ class Prediction:
 
     def start(self) -> None:
         self.status, self.started_at, self._started = "processing", timestamp(), perf_counter()
-        self._announce()
+        self._notify()
 
     def write(self, items: list[str]) -> None:
         self.output += items
-        self._announce()
+        self._notify()
 
     def finish(self, status: Status, error: str | None, metrics: Json) -> None:
         now = perf_counter()
         self.status, self.error, self.completed_at = status, error, timestamp()
         self.metrics = metrics | {"predict_time": now - (self._started or now), "total_time": now - self._created}
-        self._announce()
+        self._notify()
 
     async def wait(self, seconds: float | None = None, until: Callable[[], object] = lambda: False) -> None:
         """Return once it is done, `until` is true or the time is up."""
@@ -77,6 +77,6 @@ class Prediction:
             "urls": {"get": url, "cancel": f"{url}/cancel", "stream": f"{url}/stream?token={self.token}"},
         }
 
-    def _announce(self) -> None:
+    def _notify(self) -> None:
         self._changed.set()
         self._changed = asyncio.Event()

@@ -1,4 +1,4 @@
-"""Its routes on `spout serve`."""
+"""The routes of Replicate's API on `spout serve`."""
 
 import re
 import secrets
@@ -29,7 +29,7 @@ _CREATES: Json = {"status_code": 201, "openapi_extra": documented_body({"input":
 
 
 class _Route(APIRoute):
-    """Answers errors for the routes that `exchange` can't serve: those with no JSON body, or no place in the queue."""
+    """Answers errors for the routes that `exchange` can't serve: those with no JSON body, or no slot in the queue."""
 
     def get_route_handler(self) -> Callable[[fastapi.Request], Coroutine[Any, Any, Response]]:
         return partial(_answer, super().get_route_handler())

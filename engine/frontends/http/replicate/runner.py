@@ -14,11 +14,11 @@ from ...cog.translation import INTERVAL, Translation
 from ...request_log import RequestLog
 from ..errors import Full
 from .prediction import Prediction, Status
-from .store import Store, bounds, weigh
+from .store import Store, bounds, estimate_bytes
 
 log = logging.getLogger("spout")
 
-# For the inputs of all the predictions that haven't ended.
+# The limit on the total size of the inputs of unfinished predictions.
 MAX_RUNNING_BYTES = 2**30
 _ROUTE = "/replicate/v1/predictions"
 
@@ -79,10 +79,10 @@ class Runner:
             detailed = translation.request.wants_token_details
             async for chunk in stream:
                 items = await asyncio.to_thread(translation.output, chunk) if detailed else translation.output(chunk)
-                prediction.size += weigh(json.dumps(items) + ",")
+                prediction.size += estimate_bytes(json.dumps(items) + ",")
                 prediction.write(items)
         if detailed:
-            prediction.size += await asyncio.to_thread(_weigh_metrics, metrics)
+            prediction.size += await asyncio.to_thread(_metrics_bytes, metrics)
 
     def _finish(self, prediction: Prediction, entry: RequestLog, metrics: Json, task: asyncio.Task[None]) -> None:
         status, error = _outcome(task)
@@ -93,9 +93,14 @@ class Runner:
         entry.write(status)
 
 
-def _weigh_metrics(metrics: Json) -> int:
+def _metrics_bytes(metrics: Json) -> int:
     """Item by item, as one long call into the JSON encoder would keep the GIL."""
-    return sum(weigh(json.dumps(item) + ",") for items in metrics.values() if isinstance(items, list) for item in items)
+    return sum(
+        estimate_bytes(json.dumps(item) + ",")
+        for items in metrics.values()
+        if isinstance(items, list)
+        for item in items
+    )
 
 
 def _outcome(task: asyncio.Task[None]) -> tuple[Status, str | None]:
@@ -110,6 +115,6 @@ def _outcome(task: asyncio.Task[None]) -> tuple[Status, str | None]:
 
 
 def _stop_webhooks(prediction: Prediction) -> None:
-    """The store's bounds then hold for deliveries too, however slow their receivers are."""
+    """Otherwise a slow webhook receiver would keep a prediction in memory after the store has dropped it."""
     for task in prediction.deliveries:
         task.cancel()

@@ -16,20 +16,20 @@ MAX_BYTES = 256 * 2**20
 MAX_SECONDS = 3600
 # Python keeps a small value in far more bytes than JSON does.
 _BYTES_PER_VALUE = 64
-_MOST_VALUES = 2**20
+_MAX_VALUES = 2**20
 
 
 def encode(value: Json, field: str) -> str:
-    """Python reads NaN as JSON. Kept and sent back, it would make a whole list unreadable to other clients."""
+    """Python's parser accepts NaN. If it were stored, every listing that has it would be invalid JSON."""
     try:
         return json.dumps(value, allow_nan=False)
     except ValueError:
         raise RequestError(field, "has NaN or an infinite number, which JSON doesn't allow") from None
 
 
-def weigh(text: str) -> int:
+def estimate_bytes(text: str) -> int:
     """Roughly the memory that this JSON takes once it is parsed."""
-    return len(text) + _BYTES_PER_VALUE * min(text.count(","), _MOST_VALUES)
+    return len(text) + _BYTES_PER_VALUE * min(text.count(","), _MAX_VALUES)
 
 
 def timestamp(seconds_from_now: float = 0) -> str:
@@ -41,7 +41,7 @@ def bounds() -> str:
     return f"the latest {MAX_COUNT:,} are kept, up to {MAX_BYTES // 2**20} MiB, for {MAX_SECONDS // 60} minutes"
 
 
-class _Lease(NamedTuple):
+class _Entry(NamedTuple):
     size: int
     expiry: asyncio.TimerHandle
 
@@ -51,7 +51,7 @@ class Store(Generic[T]):
 
     def __init__(self, on_drop: Callable[[T], object] = lambda _: None) -> None:
         self.items: dict[str, T] = {}
-        self._leases: dict[str, _Lease] = {}
+        self._entries: dict[str, _Entry] = {}
         self._bytes = 0
         self._on_drop = on_drop
 
@@ -59,11 +59,11 @@ class Store(Generic[T]):
         while self.items and (len(self.items) >= MAX_COUNT or self._bytes + size > MAX_BYTES):
             self.drop(next(iter(self.items)))
         self.items[key] = item
-        self._leases[key] = _Lease(size, asyncio.get_running_loop().call_later(MAX_SECONDS, self.drop, key))
+        self._entries[key] = _Entry(size, asyncio.get_running_loop().call_later(MAX_SECONDS, self.drop, key))
         self._bytes += size
 
     def drop(self, key: str) -> None:
-        lease = self._leases.pop(key)
-        lease.expiry.cancel()
-        self._bytes -= lease.size
+        entry = self._entries.pop(key)
+        entry.expiry.cancel()
+        self._bytes -= entry.size
         self._on_drop(self.items.pop(key))

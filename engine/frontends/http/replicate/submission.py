@@ -15,13 +15,13 @@ from ....request.fields import field_error
 from ....request.limits import check_size
 from ....request.types import Json
 from ..exchange import ignored_header
-from .store import encode, weigh
+from .store import encode, estimate_bytes
 
 log = logging.getLogger("spout")
 
 Event = Literal["start", "output", "logs", "completed"]
 _Text = Annotated[str, Field(max_length=8192)]
-# Other models on Replicate take these. Without them, the caller would get another kind of answer.
+# Other models on Replicate take these. If they were ignored, the caller would get another kind of answer.
 _REFUSED = {
     **dict.fromkeys(("image", "image_input"), "is not an input: send a list of files as images"),
     **dict.fromkeys(("audio", "video", "videos"), "is not supported: Spout takes text and images"),
@@ -44,7 +44,7 @@ class Envelope(BaseModel):
 class Submission:
     envelope: Envelope
     inputs: Json
-    """Those that predict.py has, as Cog would hand them over."""
+    """The inputs that predict.py has, as Cog would hand them over."""
     echo: Json
     """The input as the prediction shows it, in about `echo_bytes` of memory."""
     echo_bytes: int
@@ -74,7 +74,7 @@ def read_submission(body: Json, schema: Json) -> Submission:
     echo = _LONG_DATA_URL.sub(r'"\1..."', encode(given, "input"))
     # Cog sorts keys. Their order shapes the prompt, which should be the one that the pushed model will get.
     inputs = json.loads(json.dumps(known, sort_keys=True))
-    return Submission(envelope, inputs, json.loads(echo), weigh(echo), headers)
+    return Submission(envelope, inputs, json.loads(echo), estimate_bytes(echo), headers)
 
 
 def _validate(inputs: Json, schema: Json) -> None:

@@ -36,9 +36,9 @@ class Target(NamedTuple):
 class _Undelivered(Exception):
     """Why, in words that follow "The webhook". They never hold the URL, which may be signed."""
 
-    def __init__(self, reason: str, may_pass: bool = False) -> None:
+    def __init__(self, reason: str, retryable: bool = False) -> None:
         super().__init__(reason)
-        self.may_pass = may_pass
+        self.retryable = retryable
 
 
 class Webhooks:
@@ -89,7 +89,7 @@ class Webhooks:
             try:
                 return await self._post(url, body.encode(), id)
             except _Undelivered as error:
-                if pause is None or not error.may_pass:
+                if pause is None or not error.retryable:
                     return _report(prediction, f"The webhook {error}.")
             await asyncio.sleep(pause)
         return None
@@ -107,12 +107,12 @@ class Webhooks:
                     if status < 300:
                         return
                     if status not in REDIRECTS or not location:
-                        raise _Undelivered(f"was answered with {status}", may_pass=status >= 400)
+                        raise _Undelivered(f"was answered with {status}", retryable=status >= 400)
                     url = self._checked(location, "redirects to", url)
         except TimeoutError:
-            raise _Undelivered(f"got no answer within {TIMEOUT_SECONDS} s", may_pass=True) from None
+            raise _Undelivered(f"got no answer within {TIMEOUT_SECONDS} s", retryable=True) from None
         except (aiohttp.ClientError, OSError, ValueError) as error:
-            raise _Undelivered(f"could not be sent ({type(error).__name__})", may_pass=True) from None
+            raise _Undelivered(f"could not be sent ({type(error).__name__})", retryable=True) from None
         raise _Undelivered(f"redirects more than {MAX_REDIRECTS} times")
 
     def _checked(self, address: str, verb: str, previous: URL | None = None) -> URL:
