@@ -28,9 +28,7 @@ _OpenEngine = Callable[[Settings], AbstractContextManager[Streamer]]
 _MODEL_SETTINGS = {"dtype", "quantization", "template", "tool_parser", "reasoning_parser", "base_model", "loras"}
 
 
-def run_batch(
-    open_engine: _OpenEngine, settings: Settings, defaults: Json, name: str, output: str | None = None
-) -> int:
+def run_batch(open_engine: _OpenEngine, settings: Settings, defaults: Json, name: str, output: str | None) -> int:
     """Flags are defaults for every line. The exit status is 1 if any line failed, or 128 plus a stopping signal."""
     reader = LineReader(settings, defaults)
     with open_input(name, "batch") as file:
@@ -51,16 +49,8 @@ def run_batch(
     return 1 if failed else 0
 
 
-def records(engine: Streamer, file: TextIO, defaults: Json) -> Iterator[Json]:
-    """Reads only a window of lines ahead of the oldest unfinished one, so memory stays flat."""
-    reader = LineReader(engine.settings, defaults)
-    rows = read_rows(file, needs_content=not reader.content)
-    with closing(answer_lines(engine, map(reader.read, rows), in_order=True)) as lines:
-        yield from (line.record for line in lines if line.record)
-
-
 class _Batch:
-    """One run over an input. Each way out returns how many lines failed, and how many there are."""
+    """One run over an input. `to_stdout` and `to_journal` return the counts of failed lines and of all lines."""
 
     def __init__(
         self, open_engine: _OpenEngine, settings: Settings, reader: LineReader, file: TextIO, name: str
@@ -112,8 +102,8 @@ class _Batch:
                 signals = StopSignals()
                 stack.enter_context(signals.caught())  # Only now, so that vLLM's forked core doesn't inherit them.
                 lines = stack.enter_context(closing(answer_lines(engine, lines, in_order, signals)))
-            interval = 0.1 if sys.stderr.isatty() else 10  # A log keeps every redraw.
-            # The time left goes by the average pace, as answers finish in bursts.
+            interval = 0.1 if sys.stderr.isatty() else 10  # In a log file, frequent redraws would pile up.
+            # Answers finish in bursts, so tqdm's smoothed rate would make the estimated time jump.
             bar = tqdm(total=self._total, initial=done, unit=" requests", mininterval=interval, smoothing=0)
             with bar:
                 for line in lines:

@@ -19,7 +19,7 @@ from ...settings import Settings
 from ..image_user import leave_root
 from ..lifecycle import show_progress
 from ..terminal.printer import notify
-from ..terminal.reading import join_stdin, noting_unread_stdin, read_json, read_prompt
+from ..terminal.reading import join_stdin, noting_unread_stdin, read_json, read_stdin
 from .connect import OpenEngine, open_engine
 from .version import describe_versions
 
@@ -156,7 +156,7 @@ def _dispatch(arguments: argparse.Namespace, for_runpod: list[str], make_engine:
 
         return serve_cog(flags, arguments.host, arguments.port)
     settings = Settings(**flags)
-    # A cache that root has filled would make every later worker on that volume stay root.
+    # If root filled the cache, every later worker on that volume would have to run as root to write to it.
     if arguments.command in ("serve", "fetch"):
         leave_root(settings)
     if arguments.command == "serve":
@@ -196,7 +196,7 @@ def _answer(connect: OpenEngine, arguments: argparse.Namespace, settings: Settin
     from .sweep import sweep
 
     if arguments.text == "-":
-        prompt = join_stdin(fields["prompt"]) if "prompt" in fields else read_prompt("-")
+        prompt = join_stdin(fields["prompt"]) if "prompt" in fields else read_stdin()
     else:
         prompt = join_stdin(arguments.text or "") if arguments.stdin else fields.get("prompt", arguments.text)
     command = sweep if ":" in fields.get("mix_alpha", "") else run
@@ -208,7 +208,7 @@ def _answer(connect: OpenEngine, arguments: argparse.Namespace, settings: Settin
 def main(make_engine: MakeEngine = Engine) -> None:
     parser = build_parser()
     arguments, rest = parser.parse_known_args()
-    if arguments.command == "run" and rest == ["-"]:  # argparse misses a positional that a flag parts from the first.
+    if arguments.command == "run" and rest == ["-"]:  # argparse misses a second positional after a flag.
         arguments.stdin = rest.pop()
     foreign = [word for word in rest if word.startswith("--") and not word.startswith(("--rp_", "--test_input"))]
     if foreign or (rest and arguments.command != "runpod"):

@@ -1,7 +1,7 @@
-"""Who may call: the API key, and the origin of a page."""
+"""Access control: checks the API key, or without one the origin of a browser's request."""
 
 import secrets
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from ipaddress import ip_address
 from urllib.parse import urlsplit
@@ -10,13 +10,12 @@ from starlette.datastructures import Headers
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from ...request.errors import SpoutError
 from ...settings import Settings
-from .errors import error_shape
+from .errors import refusal
 
 
 class Gate:
-    def __init__(self, app: ASGIApp, settings: Settings, keyless: Sequence[Callable[[Scope], bool]] = ()) -> None:
+    def __init__(self, app: ASGIApp, settings: Settings, keyless: Sequence[Callable[[Scope], bool]]) -> None:
         """A request needs no key if it is for /health, or if one of `keyless` says so."""
         self._app = app
         self._key = settings.api_key.get_secret_value().encode() if settings.api_key else None
@@ -34,10 +33,10 @@ class Gate:
                 return None
             message = "Send the API key as 'Authorization: Bearer KEY', or as 'x-api-key: KEY'."
             return refusal(401, message, {"WWW-Authenticate": "Bearer"}, path)
-        # A browser sends a form or plain text to any origin without asking first.
+        # A browser posts a form or plain text to any origin with no preflight, so CORS alone would not stop it.
         origin = headers.get("origin", "") if scope["method"] not in ("GET", "HEAD") else ""
         if not origin and path.startswith("/replicate") and headers.get("user-agent", "").startswith("Mozilla/"):
-            # These routes show earlier prompts, and a page names no origin when it reads from its own.
+            # These routes show earlier prompts, and a same-origin GET after DNS rebinding has no Origin header.
             origin = headers.get("origin") or f"{scope['scheme']}://{headers.get('host')}"
         if self._is_foreign(origin, headers.get("host")):
             message = "A page may call this server only if SPOUT_CORS_ORIGINS lists its origin, or with SPOUT_API_KEY."
@@ -57,12 +56,8 @@ class Gate:
 
 
 def _is_address(origin: str) -> bool:
-    """Whoever owns a name can point it at this machine, and then has the same origin as the server."""
+    """Only localhost and IP addresses are trusted, as DNS rebinding can give any other name the server's origin."""
     with suppress(ValueError):
         host = urlsplit(origin).hostname or ""
         return host == "localhost" or bool(ip_address(host))
     return False
-
-
-def refusal(status: int, message: str, headers: Mapping[str, str] | None, path: str = "") -> JSONResponse:
-    return JSONResponse(error_shape(path)(SpoutError(message), status), status, headers)

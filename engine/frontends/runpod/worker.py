@@ -20,17 +20,17 @@ from ...core import Engine, MakeEngine
 from ...request.errors import EngineError, SetupError, SpoutError
 from ...request.outputs import as_text
 from ...request.types import Json
-from ..apis.anthropic.api import Messages
-from ..apis.openai.api import OpenAI
-from ..apis.responses.api import Responses
-from ..lifecycle import LAST_WORDS_SECONDS, STOP_SIGNALS
+from ..apis.calls import ApiCall
+from ..apis.endpoints import dispatch
+from ..lifecycle import EXIT_DELAY_SECONDS, STOP_SIGNALS
 from ..request_log import RequestLog
+from ..sse import server_sent_text
 from .inputs import simple_request, worker_vllm_call
 from .variables import worker_vllm_settings
 
 log = logging.getLogger("spout")
 
-# Each yield is an HTTP request to RunPod.
+# The seconds between a stream's outputs. Each one costs an HTTP request to RunPod.
 INTERVAL = 0.1
 # RunPod refuses a result of /run past 10 MB, and the SDK only logs that. /runsync allows 20 MB, but a job doesn't say
 # which it came from. The margin is for the SDK's own fields.
@@ -40,7 +40,7 @@ _HANDOVER_SECONDS = 1
 _JOB_SOURCES = {"RUNPOD_WEBHOOK_GET_JOB", "RUNPOD_REALTIME_PORT"}
 _SDK_DEFAULTS = {
     "RUNPOD_LOG_LEVEL": "INFO",  # Its default prints every answer.
-    # These would run once the engine has proved the machine and taken its memory, and one calls out to the internet.
+    # The SDK's checks would run after the engine has taken the GPU's memory, and one of them calls the internet.
     "RUNPOD_SKIP_AUTO_SYSTEM_CHECKS": "true",
     "RUNPOD_SKIP_GPU_CHECK": "true",
 }
@@ -74,11 +74,9 @@ def simple_handler(engine: Engine) -> Callable[[Json], Awaitable[str | Json]]:
     return handle
 
 
-def streaming_handler(engine: Engine, openai: OpenAI) -> Callable[[Json], AsyncGenerator[str | Json, None]]:
-    apis = {route: api for api in (Responses(engine), Messages(engine)) for route in (api.route, api.count_route)}
-
+def streaming_handler(engine: Engine) -> Callable[[Json], AsyncGenerator[str | Json, None]]:
     async def handle(job: Json) -> AsyncGenerator[str | Json, None]:
-        events: list[str] = []
+        unsent: list[str] = []
 
         async def answer_and_log() -> Json | None:
             with _logged(engine, job) as entry, entry.collecting():
@@ -86,27 +84,27 @@ def streaming_handler(engine: Engine, openai: OpenAI) -> Callable[[Json], AsyncG
 
         async def answer() -> Json | None:
             route, body = worker_vllm_call(job.get("input"), engine.settings.defaults)
-            result = await (apis.get(route) or openai).answer(route, body, INTERVAL)
+            result = await dispatch(ApiCall(engine, route, body, len(json.dumps(body)), INTERVAL))
             if isinstance(result, dict):
                 _check_result(_size(result))
                 return result
             size = 0
             async with aclosing(result):
-                async for event in result:
-                    _check_result(size := size + _size(event))  # The result repeats the whole stream.
-                    if event.startswith(('data: {"error"', "event: error\n")):
-                        data = event.partition("data: ")[2].partition("\n")[0]
-                        raise SpoutError(json.loads(data)["error"]["message"])
-                    events.append(event)
+                async for events in result:
+                    text = await server_sent_text(events)
+                    _check_result(size := size + _size(text))  # The job's result repeats the whole stream.
+                    if events and (message := events[0].error_message) is not None:
+                        raise SpoutError(message)
+                    unsent.append(text)
             return None
 
         answering = asyncio.wrap_future(engine.submit(answer_and_log()))
         try:
-            while events or not answering.done():
+            while unsent or not answering.done():
                 await asyncio.wait([answering], timeout=INTERVAL)
-                if ready := len(events):
-                    yield "".join(events[:ready])
-                    del events[:ready]
+                if ready := len(unsent):
+                    yield "".join(unsent[:ready])
+                    del unsent[:ready]
             if whole := answering.result():
                 yield whole
         except SpoutError as error:
@@ -142,8 +140,8 @@ def work(flags: Json, stream: bool, sdk_arguments: list[str], make_engine: MakeE
         with chdir(state):
             import runpod
 
-        handler: Callable[[Json], Any] = streaming_handler(engine, OpenAI(engine)) if stream else simple_handler(engine)
-        _bound_shutdown(engine, state)
+        handler: Callable[[Json], Any] = streaming_handler(engine) if stream else simple_handler(engine)
+        _limit_shutdown_time(engine, state)
         sys.argv[1:] = sdk_arguments
         runpod.serverless.start(
             {
@@ -157,8 +155,8 @@ def work(flags: Json, stream: bool, sdk_arguments: list[str], make_engine: MakeE
     return 0
 
 
-def _bound_shutdown(engine: Engine, state: str) -> None:
-    """The SDK drains on SIGTERM, but for as long as it takes, and never exits for a dead engine.
+def _limit_shutdown_time(engine: Engine, state: str) -> None:
+    """On SIGTERM the SDK waits for its jobs with no time limit, and it never exits when the engine dies.
 
     This can go once it has a grace period, and a way for a handler to end the worker.
     """
@@ -177,7 +175,7 @@ def _bound_shutdown(engine: Engine, state: str) -> None:
             if engine.busy:
                 idle_from = time.monotonic() + _HANDOVER_SECONDS
         engine.halt("The worker is shutting down.")
-        time.sleep(LAST_WORDS_SECONDS)
+        time.sleep(EXIT_DELAY_SECONDS)
         if engine.failure.done():
             log.error("spout: %s", engine.failure.result())
         for heartbeat in multiprocessing.active_children():

@@ -12,7 +12,7 @@ from ....request.messages import ToolCall
 from ....request.outputs import Chunk, Summary
 from ....request.types import Json
 from ....runtime.stream import join
-from ..openai.chat_api import Accepted, EventReply
+from ..chat_adapter import Accepted, EventReply
 from .errors import error_body
 
 # Some clients drop a thinking block that has no signature. Spout never checks one.
@@ -107,8 +107,8 @@ class MessageReply(EventReply):
         if any(block["type"] == "tool_use" for block in self._content):
             return "tool_use"
         if summary.finish_reason == "length":
-            had_room = summary.completion_tokens >= self._call.request.max_new_tokens
-            return "max_tokens" if had_room else "model_context_window_exceeded"
+            hit_max_tokens = summary.completion_tokens >= self._call.request.max_new_tokens
+            return "max_tokens" if hit_max_tokens else "model_context_window_exceeded"
         return "stop_sequence" if isinstance(stop, str) else "end_turn"
 
     def _event(self, name: str, **fields: Json) -> Json:

@@ -5,8 +5,8 @@ from typing import Any
 
 from ....request.fields import Request
 from ....request.types import Json
-from ..openai.chat_api import Accepted
-from ..openai.fields import NO_TOKEN_LIMIT
+from ..chat_adapter import Accepted
+from ..fields import NO_TOKEN_LIMIT
 
 _MAX_METADATA_PAIRS = 16  # As in OpenAI's API.
 
@@ -40,7 +40,7 @@ def wants_summary(body: Json) -> bool:
 
 
 def _finite(value: Any) -> Any:
-    """Python reads NaN and 1e999 in a caller's schema, but would write them back as what no other client can read."""
+    """Replace NaN and infinity in a caller's schema with null, or the response would not be valid JSON."""
     return json.loads(json.dumps(value), parse_constant=lambda _: None)
 
 

@@ -15,11 +15,11 @@ from starlette.formparsers import MultiPartException, MultiPartParser
 from ....request.errors import RequestError
 from ....request.limits import MAX_IMAGE_BYTES, check_size, parse_json
 from ....request.types import Json
+from ..errors import Full
 from ..exchange import IDLE_SECONDS
 from . import store
-from .errors import Full
 
-# For all the uploads that are still arriving.
+# The limit on the total size of the uploads in progress.
 MAX_ARRIVING_BYTES = 256 * 2**20
 _MAX_METADATA_BYTES = 4096
 _FORM_BYTES = 64 * 2**10  # Room for what a form holds beside the file.
