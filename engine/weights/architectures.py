@@ -10,7 +10,7 @@ from ..request.types import Json
 
 @cache
 def registry() -> Json:
-    """What list_architectures.py read from the vLLM that requirements/gpu.txt pins."""
+    """What tests/support/list_architectures.py read from the vLLM that requirements/gpu.txt pins."""
     return dict(json.loads(Path(__file__).with_name("architectures.json").read_bytes()))
 
 

@@ -42,3 +42,9 @@ def test_links(page):
         if anchor:
             titles = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles]
+
+
+def test_every_file_that_the_architecture_names_exists():
+    paths = re.findall(r"`(\w+/[\w/]*\w+\.py)`", (ROOT / "docs/architecture.md").read_text())
+    assert len(paths) > 30
+    assert [path for path in paths if not (ROOT / "engine" / path).exists() and not (ROOT / path).exists()] == []

@@ -7,7 +7,7 @@ from typing import Protocol
 
 from tqdm import tqdm
 
-from ...request.defaults import build_request
+from ...request.defaults import build_request, merge_fields
 from ...request.errors import RequestError, SpoutError
 from ...request.fields import ALIASES, Request
 from ...request.limits import check_size
@@ -72,7 +72,7 @@ class LineReader:
         self.content: Json = {name: flags[name] for name in names & CONTENT_FIELDS}
         """A prompt, messages or images that the flags give to every line."""
         # Of two defaults that can't go together, the earlier one is used.
-        self.defaults = given | {name: value for name, value in settings.defaults.items() if name not in given}
+        self.defaults = merge_fields(given, settings.defaults)
 
     def read(self, row: Row) -> Line:
         line = Line(row, SpoutFormat(row.line))

@@ -158,7 +158,7 @@ def test_a_user_from_docker_run_gets_a_home_and_a_name(tmp_path, monkeypatch):
 def test_a_command_decides_before_it_loads_anything(command):
     arguments = main.build_parser().parse_args([command, "--cache-dir", "/mine"])
     with patch.object(main, "leave_root", side_effect=SystemExit) as decide, pytest.raises(SystemExit):
-        main._dispatch(arguments, [])
+        main._dispatch(arguments, [], None)
     assert decide.call_args.args[0].hub_cache == Path("/mine")
 
 

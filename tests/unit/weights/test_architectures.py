@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from engine.weights.architectures import architecture_problem, registry
-from engine.weights.list_architectures import read_architectures
+from tests.support.list_architectures import read_architectures
 from tests.support.models import ROOT
 
 pytestmark = pytest.mark.each_vllm

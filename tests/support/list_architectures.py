@@ -1,6 +1,6 @@
 """Rewrites architectures.json from vLLM's registry. It needs only the standard library.
 
-    python3 engine/weights/list_architectures.py VLLM
+    python3 tests/support/list_architectures.py VLLM
 
 VLLM is vLLM's wheel, or its package folder. The registry is parsed, so that vLLM needn't be able to run here.
 """
@@ -53,4 +53,6 @@ if __name__ == "__main__":
         architectures = read_architectures(Path(sys.argv[1]))
     except (OSError, KeyError, zipfile.BadZipFile) as error:
         sys.exit(f"{sys.argv[1]} is not vLLM's wheel or package folder, or its registry has changed shape: {error!r}")
-    Path(__file__).with_name("architectures.json").write_text(json.dumps(architectures, indent=0) + "\n")
+    (Path(__file__).parents[2] / "engine/weights/architectures.json").write_text(
+        json.dumps(architectures, indent=0) + "\n"
+    )
