@@ -121,12 +121,12 @@ class Startup:
 
         from .client import VllmBackend
         from .overlap import start_beside
-        from .patches.core import Patches, install
+        from .patches.core import Patches, fit_context_to_memory, install
 
         self._loop_clock = time.pthread_getcpuclockid(threading.get_ident())
         config = configure(arguments)
         if not self._settings.max_model_len and "max_model_len" not in self._settings.engine_args:
-            config.model_config.original_max_model_len = -1  # With -1, vLLM shortens the context to fit the KV cache.
+            fit_context_to_memory(config)
         if config.parallel_config.enable_batch_sharded_sampling:
             raise SetupError("SPOUT_ENGINE_ARGS: enable_batch_sharded_sampling would part the two halves of a mix")
         if not spans_hosts(arguments):

@@ -59,6 +59,11 @@ def install(patches: Patches, log_path: str) -> None:
     targets.RUN_COORDINATOR.set(partial(_coordinator_main, os.getpid(), log_path))
 
 
+def fit_context_to_memory(config: Any) -> None:
+    """vLLM does this only for a length of -1, which with LongRoPE is the short one. This can go once -1 is the long."""
+    config.model_config.original_max_model_len = -1
+
+
 def _core_main(
     patches: Patches, parent: int, log_path: str, for_workers: str, executor_class: type, **arguments: Any
 ) -> None:

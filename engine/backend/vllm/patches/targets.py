@@ -34,6 +34,7 @@ REJECTION_SAMPLE = Target(
 # These are the same in the CPU's vLLM.
 COMMON = (
     *(RUN_CORE, RUN_COORDINATOR, *FILE_STORES, VALIDATE_GRAMMAR),
+    Target("vllm.config:ModelConfig.original_max_model_len"),
     Target("vllm.v1.structured_output:StructuredOutputManager.executor"),
     Target(f"{_SCHEDULER}._handle_blocked_waiting_request", "self, request"),
     Target(f"{_SCHEDULER}._preempt_request", "self, request, timestamp, drop_stale_output"),
