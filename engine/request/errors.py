@@ -20,7 +20,8 @@ class RequestError(SpoutError):
 class ContextLengthError(RequestError):
     """A prompt of `tokens` tokens leaves no room for an answer in a context of `context` tokens."""
 
-    def __init__(self, field: str, problem: str, context: int, tokens: int = 0) -> None:
+    def __init__(self, field: str, problem: str, context: int = 0, tokens: int = 0) -> None:
+        """`copy` and `pickle` call this with only the first two, and set the others afterwards."""
         super().__init__(field, problem)
         self.context = context
         self.tokens = tokens
