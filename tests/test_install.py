@@ -101,7 +101,8 @@ def test_the_version_comes_from_the_wheel(tmp_path, tmp_path_factory):
     assert printed.startswith(f"Spout {PROJECT['version']}\nvLLM 0.")
 
 
-@pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("source", ["wheel", "git"])
 def test_spout_run_works_when_installed(source, tmp_path, tmp_path_factory):
     spout = installed(source, tmp_path_factory.getbasetemp())
     variables = environment(template="chatml") | {"PYTHONPATH": ""}

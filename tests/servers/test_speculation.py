@@ -72,7 +72,9 @@ def seeded_without_drafts():
 
 @pytest.mark.each_vllm
 @pytest.mark.skipif(has_v1_runner(), reason="the test above covers it")
-@pytest.mark.parametrize("speculation", ["ngram", models.SETTINGS["model"]], ids=["ngram", "draft"])
+@pytest.mark.parametrize(
+    "speculation", ["ngram", pytest.param(models.SETTINGS["model"], marks=pytest.mark.slow)], ids=["ngram", "draft"]
+)
 def test_the_same_on_the_gpus_runner(speculation, seeded_without_drafts):
     mix = {"mix_prompt": "red green blue, red green blue, red", "mix_alpha": 1}
     (four,) = models.smol_tokenizer().encode(" four")

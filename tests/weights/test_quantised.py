@@ -30,7 +30,9 @@ def bytes_per_weight(engine):
     return engine.submit(engine.model.backend.llm.collective_rpc("bytes_per_weight")).result()[0]
 
 
-@pytest.mark.parametrize("kind", ["awq", "gptq", "compressed_tensors"])
+@pytest.mark.parametrize(
+    "kind", ["awq", *(pytest.param(kind, marks=pytest.mark.slow) for kind in ("gptq", "compressed_tensors"))]
+)
 def test_four_bit(kind, tmp_path):
     reference = getattr(checkpoints, f"write_{kind}")(tmp_path)
     with start(tmp_path) as engine:
@@ -71,6 +73,7 @@ def perplexity(engine, ids):
     return np.exp(-np.mean([position[token].logprob for position, token in zip(positions[1:], ids[1:], strict=True)]))
 
 
+@pytest.mark.slow
 @cpu_only("a GPU has FP8")
 def test_8bit():
     ids = models.smol_tokenizer().encode(TEXT)
