@@ -30,7 +30,11 @@ def is_small_file(name: str, with_code: bool) -> bool:
 
 
 def download(
-    settings: Settings, cache: Path, device: Device | None, while_downloading: Callable[[], object], adapter_only: bool
+    settings: Settings,
+    cache: Path,
+    device: Device | None,
+    while_downloading: Callable[[Path], object],
+    adapter_only: bool,
 ) -> Path:
     """The snapshot of the revision's newest commit. The cache's ref stays on the old one until `set_ref` moves it."""
     name = settings.model_name
@@ -55,7 +59,7 @@ def download(
         if not _may_be_merged_qlora(folder, name):
             check_runnable(folder, settings, device)
         note_missing_tokenizer(folder, names)
-        while_downloading()
+        while_downloading(folder)
         return get(weights)
 
 

@@ -72,13 +72,14 @@ def prepare(
     settings: Settings,
     device: Device | None = None,
     refresh: bool = False,
-    while_downloading: Callable[[], object] = lambda: None,
+    while_downloading: Callable[[Path], object] = lambda folder: None,
     cached_only: bool = False,
     merge: bool = False,
 ) -> Prepared:
     """A whole cached copy is used without asking the Hub, unless `refresh` is set. `cached_only` forbids downloads.
 
     If the model is an adapter, it is merged where vLLM can't apply it, and with `merge` in any case.
+    `while_downloading` is called just before a model's weights are downloaded, with the folder of its small files.
     """
     configure_hub()
     # `spout fetch` must fill the configured cache, so it fails on a read-only one instead of using the spare.

@@ -30,7 +30,7 @@ class Fetcher:
     roots: list[Path]
     device: Device | None
     refresh: bool
-    while_downloading: Callable[[], object]
+    while_downloading: Callable[[Path], object]
     cached_only: bool
     _downloaded: list[tuple[Path, str]] = field(default_factory=list)
 
