@@ -95,6 +95,7 @@ class Settings(BaseSettings):
     allow_pickle: bool = Field(False, description="Load pickled (.bin) weights.")
     stall_timeout: float = Field(120, gt=0, description="Seconds without progress that end the engine or its start.")
     shutdown_grace: float = Field(30, ge=0, description="Seconds that requests get to finish after SIGTERM.")
+    shutdown_delay: float = Field(5, ge=0, description="Seconds of the grace in which HTTP still takes requests.")
     verbose: bool = Field(False, description="Show vLLM's log.")
     served_name: str | None = Field(None, description="The model's name on the routes. * takes any.")
     log: Literal["text", "json", "off"] = Field(
@@ -119,6 +120,14 @@ class Settings(BaseSettings):
     @classmethod
     def _normalise_speculation(cls, value: str | None) -> str | None:
         return value and _SPECULATION_WORDS.get(value.strip().lower(), value)
+
+    @field_validator("api_key")
+    @classmethod
+    def _trim_key(cls, key: SecretStr | None) -> SecretStr | None:
+        """A secret that was made from a file ends in a line break, which no caller could send."""
+        if key and not key.get_secret_value().strip():
+            raise ValueError("is blank")
+        return key and SecretStr(key.get_secret_value().strip())
 
     @field_validator("cors_origins")
     @classmethod

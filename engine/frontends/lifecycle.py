@@ -17,9 +17,18 @@ def show_progress() -> None:
     logger.propagate = False
 
 
-def stop_requested() -> threading.Event:
+class Stopping(threading.Event):
+    signal: int | None = None
+    """The signal that set it, if one did."""
+
+    def handle(self, number: int, _: object) -> None:
+        self.signal = number
+        self.set()
+
+
+def stop_requested() -> Stopping:
     """From now on, SIGTERM and Ctrl-C set the returned event, and don't end the process."""
-    stopping = threading.Event()
+    stopping = Stopping()
     for number in STOP_SIGNALS:
-        signal.signal(number, lambda *_: stopping.set())
+        signal.signal(number, stopping.handle)
     return stopping

@@ -1,6 +1,7 @@
 """What the servers share: taking a port, and warning when it is open to the network."""
 
 import logging
+import os
 import socket
 
 from ..request.errors import SetupError
@@ -17,6 +18,8 @@ def bind(host: str, port: int, warning: str | None) -> socket.socket:
         raise SetupError(f"Can't listen on {host}:{port}: {error}. Choose another --host or --port.") from None
     # Connections inherit this. Without it, Nagle's algorithm would delay a stream's small writes.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    # The engine's core is forked. Its copy would keep the port open, and callers waiting, after the server had stopped.
+    os.register_at_fork(after_in_child=listener.close)
     if warning and not is_on_loopback(listener):
         log.warning("Warning: anyone who can reach %s:%d can use the model. %s", host, port, warning)
     return listener

@@ -88,7 +88,9 @@ class Startup:
                 check_gpu(find_hardware(device))  # An unfit host fails before the weights are downloaded.
             self.phases.enter("fetch")
             with ThreadPoolExecutor(1) as background:
-                checkpoint = prepare(settings, device, while_downloading=lambda: background.submit(import_vllm, device))
+                checkpoint = prepare(
+                    settings, device, while_downloading=lambda *_: background.submit(import_vllm, device)
+                )
             log.info("Loading %s on the %s.", settings.model_name, device.upper())
             self.phases.enter("imports")
             with reading_ahead(checkpoint.files, usable_memory() // 2):

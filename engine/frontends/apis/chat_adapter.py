@@ -57,7 +57,7 @@ class EventReply(ABC):
 
 @dataclass(frozen=True)
 class ChatAdapter:
-    """An API's two endpoints, made from its translations."""
+    """An API's endpoints, made from its translations."""
 
     to_chat: Callable[[Json], ChatBody]
     """Rewrites a body as one of /v1/chat/completions. Fields that aren't this API's own are passed on."""
@@ -95,9 +95,12 @@ class ChatAdapter:
                 return _failed_at_once(reply, self.renamed(error, call.body))
 
     async def count_tokens(self, call: ApiCall) -> Json:
+        return self.count_body(len((await self.render(call))["token_ids"]))
+
+    async def render(self, call: ApiCall) -> Json:
         with self._callers_field_names(call.body):
             (request,) = (await self._read(call)).requests
-            return self.count_body(len(await call.engine.tokenize_on_loop(request)))
+            return {"token_ids": await call.engine.tokenize_on_loop(request)}
 
     async def _read(self, call: ApiCall) -> CompletionCall:
         # The size limits apply after translation. Before it, images and earlier reasoning would count as text.

@@ -15,7 +15,7 @@ from .chat_adapter import ChatAdapter
 from .events import Events
 from .openai.completions import complete
 from .openai.models import MODELS, get_model, list_models
-from .openai.tokens import detokenize, tokenize
+from .openai.tokens import detokenize, render, tokenize
 from .responses import RESPONSES
 
 CHAT, COMPLETIONS, MODEL = "/v1/chat/completions", "/v1/completions", MODELS + "/{model:path}"
@@ -44,6 +44,7 @@ class Endpoint:
 
 _HELLO = {"messages": [{"role": "user", "content": "Hello"}]}
 _OPENAI, _VLLM, _COUNT = "As in OpenAI's API.", "As on vLLM's server.", "Count the prompt's tokens"
+_RENDER = "The prompt's token ids, by which vllm-router chooses a replica."
 _RESPONSES = partial(Doc, "respond", "As in OpenAI's Responses API.", {"input": "Hello"})
 _MESSAGES = partial(Doc, "respond", "As in Anthropic's Messages API.", {"max_tokens": 256} | _HELLO)
 
@@ -58,9 +59,13 @@ ENDPOINTS = {
     "/v1/messages/count_tokens": Endpoint(MESSAGES.count_tokens, _MESSAGES(_COUNT), anthropic_error),
     MODELS: Endpoint(list_models, Doc("models", _OPENAI)),
     MODEL: Endpoint(get_model, Doc("model", _OPENAI), bad_request=404),
+    f"{CHAT}/render": Endpoint(partial(render, chat=True), Doc("render", _RENDER, _HELLO)),
+    f"{COMPLETIONS}/render": Endpoint(partial(render, chat=False), Doc("render", _RENDER, {"prompt": "Hello"})),
+    "/v1/responses/render": Endpoint(RESPONSES.render, Doc("render", _RENDER, {"input": "Hello"})),
     "/tokenize": Endpoint(tokenize, Doc("tokens", _VLLM, _HELLO)),
     "/detokenize": Endpoint(detokenize, Doc("tokens", _VLLM, {"tokens": [1, 2]})),
 }
+RENDER_ROUTES = tuple(path for path in ENDPOINTS if path.endswith("/render"))
 
 
 async def dispatch(call: ApiCall) -> Json | Events:

@@ -75,6 +75,7 @@ def build_parser() -> argparse.ArgumentParser:
         "chat": "Talk to the model in the terminal.",
         "cog": "Run Cog's prediction server over predict.py, without Docker.",
         "serve": "Serve /generate/ and OpenAI's routes over HTTP.",
+        "router": "Put vllm-router before replicas, named by --worker-urls. Its other flags are passed on too.",
         "runpod": "Be a RunPod serverless worker. Flags that begin --rp_, and --test_input, go to RunPod's SDK.",
         "init": "Write a Cog project of your own for a model, with these settings and defaults.",
         "fetch": "Download and prepare the weights, and print their folder.",
@@ -93,6 +94,7 @@ def build_parser() -> argparse.ArgumentParser:
     sub["chat"].add_argument("--history", metavar="FILE", help="Keep what you type in this file, for later chats.")
     sub["init"].add_argument("folder", metavar="DIR", help="The project's folder.")
     sub["init"].add_argument("--runpod", action="store_true", help="Also write a RunPod handler and Dockerfile.")
+    sub["init"].add_argument("--serve", action="store_true", help="Also write a Dockerfile and a Kubernetes manifest.")
     sub["init"].add_argument("--force", action="store_true", help="Overwrite files that are already there.")
     sub["init"].add_argument("--upgrade", action="store_true", help="Move a project to this Spout, and keep its edits.")
     sub["init"].add_argument(
@@ -103,15 +105,16 @@ def build_parser() -> argparse.ArgumentParser:
     )
     tuning.add_arguments(sub["quantize"], sub["compare"])
     sub["runpod"].add_argument("--stream", action="store_true", help="Take and give what RunPod's worker-vllm does.")
-    for name, port in (("cog", 5000), ("serve", 8000)):
+    for name, port in (("cog", 5000), ("serve", 8000), ("router", 8000)):
         sub[name].add_argument("--host", default="127.0.0.1", help="The address to listen on (default: 127.0.0.1).")
         sub[name].add_argument("--port", type=int, default=port, help=f"The port to listen on (default: {port}).")
     _add_flags(sub["run"], "request", Request, Request.model_fields)
     _add_flags(sub["chat"], "request", Request, [name for name in Request.model_fields if name != "prompt"])
     for name in _DEPLOYING:
         _add_flags(sub[name], "defaults for requests (also SPOUT_ variables)", Request, DEFAULTABLE)
-    for command in sub.values():
-        _add_flags(command, "settings (also SPOUT_ variables)", Settings, Settings.model_fields)
+    for name, command in sub.items():
+        settings = ("api_key", "max_concurrency", "verbose") if name == "router" else Settings.model_fields
+        _add_flags(command, "settings (also SPOUT_ variables)", Settings, settings)
     return parser
 
 
@@ -140,28 +143,33 @@ def _image_source(text: str) -> str | Path:
     return path
 
 
-def _dispatch(arguments: argparse.Namespace, for_runpod: list[str], make_engine: MakeEngine) -> int:
+def _dispatch(arguments: argparse.Namespace, passed_on: list[str], make_engine: MakeEngine) -> int:
     """Each command is imported only when it runs, which keeps `--help` instant."""
     flags = _given(arguments, Settings.model_fields)
-    if arguments.url and arguments.command not in ("run", "chat"):
+    if flags.get("url") and arguments.command not in ("run", "chat"):
         raise RequestError("url", f"is only for `spout run` and `spout chat`, not `spout {arguments.command}`")
     if arguments.command in _DEPLOYING and (defaults := _request_fields(arguments)):
         flags["defaults"] = Settings(defaults=flags.get("defaults"), **defaults).defaults
     if arguments.command == "init":
         from ..init import init
 
-        return init(flags, arguments.folder, **_given(arguments, ("runpod", "force", "upgrade", "refresh")))
+        options = [name for name in ("runpod", "serve", "force", "upgrade", "refresh") if getattr(arguments, name)]
+        return init(flags, arguments.folder, **dict.fromkeys(options, True))
     if arguments.command == "runpod":
         from ..runpod.variables import worker_vllm_settings
         from ..runpod.worker import work
 
         leave_root(worker_vllm_settings(flags))
-        return work(flags, arguments.stream, for_runpod, make_engine)
+        return work(flags, arguments.stream, passed_on, make_engine)
     if arguments.command == "cog":
         from ..cog.server import serve_cog
 
         return serve_cog(flags, arguments.host, arguments.port)
     settings = Settings(**flags)
+    if arguments.command == "router":
+        from ..router import route
+
+        return route(settings, arguments.host, arguments.port, passed_on)
     # If root filled the cache, every later worker on that volume would have to run as root to write to it.
     if arguments.command in ("serve", "fetch"):
         leave_root(settings)
@@ -219,7 +227,7 @@ def main(make_engine: MakeEngine = Engine) -> None:
     if arguments.command == "run" and rest == ["-"]:  # argparse misses a second positional after a flag.
         arguments.stdin = rest.pop()
     foreign = [word for word in rest if word.startswith("--") and not word.startswith(("--rp_", "--test_input"))]
-    if foreign or (rest and arguments.command != "runpod"):
+    if arguments.command != "router" and (foreign or (rest and arguments.command != "runpod")):
         parser.error(f"unrecognized arguments: {' '.join(foreign or rest)}")
     show_progress()
     sys.stdout.reconfigure(encoding="utf-8")  # type: ignore[union-attr]  # An answer can hold any character.

@@ -4,10 +4,12 @@ from starlette.datastructures import Headers, MutableHeaders
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from ...settings import Settings
+from ..apis.endpoints import RENDER_ROUTES
 from ..request_log import RequestLog
 
-# These are logged only when they fail, or probes, scrapers and the playground's files would flood the log.
-_QUIET = ("/health", "/metrics", "/playground/")
+HEALTH_ROUTES = ("/health", "/ping")
+# These are logged only when they fail, or probes, scrapers, routers and the playground's files would flood the log.
+_QUIET = (*HEALTH_ROUTES, *RENDER_ROUTES, "/metrics", "/playground/")
 _CALLER_LEFT = 499  # As in nginx.
 
 

@@ -15,7 +15,7 @@ from ...request.types import Json
 from ..apis.calls import OPENAI_SAMPLING
 from ..gate import Gate
 from . import api_routes, generate
-from .access_log import AccessLog
+from .access_log import HEALTH_ROUTES, AccessLog
 from .errors import refusal
 from .exchange import Admission, Exchange, json_response
 from .playground import routes as playground
@@ -30,7 +30,8 @@ def create_app(engine: Engine, on_loopback: bool = False) -> fastapi.FastAPI:
     """`on_loopback` says that the server listens only there."""
     app = fastapi.FastAPI(title="Spout", summary="An open LLM as a stream of text.", redoc_url=None)
     # A route adds a test here for the requests that need no API key.
-    app.state.keyless = [lambda scope: scope["path"] == "/health", _is_browser_at_root]
+    app.state.keyless = [lambda scope: scope["path"] in HEALTH_ROUTES, _is_browser_at_root]
+    app.state.stopping = app.state.probed = False
     app.add_middleware(Gate, engine.settings, on_loopback, app.state.keyless, refusal)
     app.add_middleware(AccessLog, settings=engine.settings)
     exchange = partial(Exchange, engine, Admission(engine.settings))
@@ -45,7 +46,9 @@ def create_app(engine: Engine, on_loopback: bool = False) -> fastapi.FastAPI:
     api_routes.add_routes(app, engine, exchange)
 
     def status() -> Json:
-        return {"status": "unhealthy", "error": engine.problem} if engine.problem else {"status": "ok"}
+        if engine.problem:
+            return {"status": "unhealthy", "error": engine.problem}
+        return {"status": "stopping" if app.state.stopping else "ok"}
 
     @app.head("/", include_in_schema=False)
     @app.get("/")
@@ -54,15 +57,18 @@ def create_app(engine: Engine, on_loopback: bool = False) -> fastapi.FastAPI:
         if _is_browser_at_root(request.scope):
             return RedirectResponse("playground", headers={"Vary": "Accept"})
         about = {"model": engine.info.name, "max_model_len": engine.info.context}
+        about["max_concurrency"] = engine.settings.max_concurrency
         about["defaults"] = sampling_defaults(engine.defaults)
         about["v1_defaults"] = sampling_defaults(engine.defaults, OPENAI_SAMPLING)
         return json_response(about | status() | {"active_requests": engine.active_requests})
 
     @app.head("/health", include_in_schema=False)
     @app.get("/health")
+    @app.get("/ping")
     async def health() -> Response:
         """200, or 503 with the cause. It needs no key."""
-        return json_response(status(), 503 if engine.problem else 200)
+        app.state.probed = True
+        return json_response(status(), 503 if engine.problem or app.state.stopping else 200)
 
     @app.get("/metrics")
     async def metrics() -> Response:

@@ -1,8 +1,10 @@
 """`spout serve`: runs the HTTP app until a signal, or until the engine fails."""
 
 import logging
+import signal
 import time
 from concurrent.futures import wait
+from contextlib import ExitStack
 from importlib import import_module
 
 from ...core import MakeEngine
@@ -10,8 +12,12 @@ from ...request.errors import EngineError
 from ...settings import Settings
 from ..lifecycle import EXIT_DELAY_SECONDS, stop_requested
 from ..listening import bind, is_on_loopback, url_of
+from .starting import answering_probes
 
 log = logging.getLogger("spout")
+
+# Load balancers reuse an idle connection for up to 60 s. A request is lost if the server closes it at that moment.
+_IDLE_SECONDS = 75
 
 
 def _import_server() -> None:
@@ -21,14 +27,17 @@ def _import_server() -> None:
 
 def serve(make_engine: MakeEngine, settings: Settings, host: str, port: int) -> int:
     listener = bind(host, port, None if settings.api_key else "Set SPOUT_API_KEY to ask for a key.")
-    with listener, make_engine(settings, metrics=True, while_loading=_import_server) as engine:
-        import uvicorn
+    with listener, ExitStack() as running:
+        with answering_probes(listener):
+            engine = running.enter_context(make_engine(settings, metrics=True, while_loading=_import_server))
+            import uvicorn
 
-        from .app import create_app
+            from .app import create_app
 
-        app = create_app(engine, is_on_loopback(listener))
+            app = create_app(engine, is_on_loopback(listener))
         level = "info" if settings.verbose else "error"
-        server = uvicorn.Server(uvicorn.Config(app, log_level=level, lifespan="off", ws="none"))
+        config = uvicorn.Config(app, log_level=level, lifespan="off", ws="none", timeout_keep_alive=_IDLE_SECONDS)
+        server = uvicorn.Server(config)
         stopping = stop_requested()
         serving = engine.submit(server.serve([listener]))
         for ending in (serving, engine.failure):
@@ -36,10 +45,14 @@ def serve(make_engine: MakeEngine, settings: Settings, host: str, port: int) -> 
         log.info("Ready at %s", url_of(listener))
 
         stopping.wait()
+        app.state.stopping, deadline = True, time.monotonic() + settings.shutdown_grace
         if engine.failure.done():
             wait([serving], EXIT_DELAY_SECONDS)
-        server.should_exit, deadline = True, time.monotonic() + settings.shutdown_grace
-        if not wait([serving], EXIT_DELAY_SECONDS if engine.failure.done() else settings.shutdown_grace).done:
+        elif app.state.probed and stopping.signal == signal.SIGTERM:
+            # A load balancer sends requests until it has seen the health check fail, and they must not be refused.
+            wait([serving], min(settings.shutdown_delay, settings.shutdown_grace))
+        server.should_exit = True
+        if not wait([serving], EXIT_DELAY_SECONDS if engine.failure.done() else deadline - time.monotonic()).done:
             engine.halt("The server is shutting down.")
             wait([serving], EXIT_DELAY_SECONDS)
         else:

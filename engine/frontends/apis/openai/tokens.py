@@ -1,4 +1,4 @@
-"""/tokenize and /detokenize, as on vLLM's server."""
+"""/tokenize, /detokenize and the /render routes, as on vLLM's server."""
 
 from functools import partial
 
@@ -23,6 +23,11 @@ async def tokenize(call: ApiCall) -> Json:
     tokens = await engine.tokenize_on_loop(completion.requests[0])
     shape = partial(_tokenized, engine, tokens, completion.options.return_token_strs)
     return await engine.run_in_thread(shape, call.size)
+
+
+async def render(call: ApiCall, chat: bool) -> Json:
+    """Of several prompts, only the first is rendered. The router then chooses by load alone."""
+    return {"token_ids": await call.engine.tokenize_on_loop((await call.read(chat)).requests[0])}
 
 
 def _tokenized(engine: Engine, tokens: list[int], with_strings: bool) -> Json:
