@@ -91,6 +91,7 @@ class Settings(BaseSettings):
     cors_origins: Names = Field([], description="Origins whose pages may call the server.")
     public_hosts: Names = Field([], description="Names that a server without a key answers to, such as a proxy's.")
     engine_args: JsonObject = Field({}, description="vLLM's engine arguments, as JSON.")
+    node_rank: int = Field(0, ge=0, description="This node's number, where one model spans several.")
     trust_remote_code: bool = Field(False, description="Run the Python code that comes with a checkpoint.")
     allow_pickle: bool = Field(False, description="Load pickled (.bin) weights.")
     stall_timeout: float = Field(120, gt=0, description="Seconds without progress that end the engine or its start.")

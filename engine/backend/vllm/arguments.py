@@ -12,6 +12,7 @@ from . import cpu
 from .cgroup import usable_memory
 from .environment import PARALLEL_SIZES
 from .hardware import Hardware
+from .nodes import has_nodes
 from .speculation import speculation_arguments
 
 _OVERFLOW_FLOAT16 = ("gemma2", "gemma3", "gemma3_text", "glm4", "shieldgemma2")  # vLLM refuses these in float16.
@@ -48,6 +49,8 @@ def engine_arguments(settings: Settings, checkpoint: Checkpoint, hardware: Hardw
         arguments["quantization"] = settings.quantization
     on_device = _gpu_arguments if hardware.device == "gpu" else _cpu_arguments
     arguments |= on_device(settings, checkpoint, hardware)
+    if has_nodes(settings.engine_args) and not settings.engine_args.keys() & set(PARALLEL_SIZES):
+        arguments["pipeline_parallel_size"] = settings.engine_args["nnodes"]  # Stages need the least of the network.
     if settings.dtype:
         arguments["dtype"] = settings.dtype
     if isinstance(checkpoint, Prepared):

@@ -11,6 +11,7 @@ from ...request.types import Json
 from ...settings import Device, Settings
 from ...weights.hub import configure_hub
 from .cgroup import usable_cores
+from .nodes import has_nodes, network_variables
 
 PARALLEL_SIZES = ("tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size")
 # Each compiler that a start can run has a cache of its own.
@@ -26,14 +27,16 @@ _SOCKET_FOLDER = "VLLM_RPC_BASE_PATH"
 def spans_hosts(arguments: Json) -> bool:
     """Whether these engine arguments can put some of vLLM's processes on other hosts."""
     backends = {str(arguments.get(name)) for name in ("distributed_executor_backend", "data_parallel_backend")}
-    return arguments.get("nnodes", 1) != 1 or "ray" in backends or "data_parallel_address" in arguments
+    return has_nodes(arguments) or "ray" in backends or "data_parallel_address" in arguments
 
 
 def environment(settings: Settings, device: Device) -> dict[str, str]:
     """Defaults for variables that vLLM and torch read when they are imported."""
     arguments = settings.engine_args
     variables = {"VLLM_NO_USAGE_STATS": "1", "VLLM_CONFIGURE_LOGGING": "0"}
-    if not spans_hosts(arguments):
+    if has_nodes(arguments):
+        variables |= network_variables(arguments)
+    elif not spans_hosts(arguments):
         variables["VLLM_HOST_IP"] = "127.0.0.1"
     # The compile caches go beside the weights, so that one volume or image folder holds all that a restart needs.
     if _writable(caches := settings.hub_cache / "spout"):
@@ -45,6 +48,8 @@ def environment(settings: Settings, device: Device) -> dict[str, str]:
         workers = 1
         for name in PARALLEL_SIZES:
             workers *= size if isinstance(size := arguments.get(name), int) and size > 0 else 1
+        if isinstance(nodes := arguments.get("nnodes"), int) and nodes > 0:
+            workers = max(1, workers // nodes)
         variables |= {
             # By default, vLLM reserves one core for its front end, and runs even a single worker in a separate process.
             "VLLM_CPU_OMP_THREADS_BIND": "nobind",

@@ -9,7 +9,7 @@ from ..drafting import CPU_COSTS, GPU_COSTS, MAX_DRAFT_TOKENS, Costs
 from . import cpu
 
 # The CPU's vLLM refuses speculation with these, or has never checked drafts with them.
-_RULE_OUT_DEFAULT = {"pipeline_parallel_size", "data_parallel_size", "async_scheduling", "logits_processors"}
+_RULE_OUT_DEFAULT = {"pipeline_parallel_size", "nnodes", "data_parallel_size", "async_scheduling", "logits_processors"}
 _BATCH_SIZES = {"max_num_batched_tokens", "max_num_seqs"}  # With adapters, they could leave no room for a draft.
 _SMALLEST_GPU_STEP = 2048  # vLLM's default `max_num_batched_tokens` depends on the card.
 _NGRAM = {"method": "ngram_gpu", "prompt_lookup_min": 2, "prompt_lookup_max": 4}

@@ -30,6 +30,7 @@ from .cgroup import usable_memory
 from .environment import apply_environment, spans_hosts, temporary_sockets
 from .hardware import check_gpu, check_shared_memory, find_hardware
 from .logs import EngineLog
+from .nodes import has_nodes, tell_workers
 from .phases import PHASES, Phases, StallDetector, work_done
 from .speculation import choose_speculation, draft_costs
 
@@ -76,6 +77,8 @@ class Startup:
     ) -> tuple[T, "VllmBackend"]:
         """`with_tokenizer` is called while the weights load, also with the vocabulary's size and the end tokens."""
         settings, device = self._settings, installed_device()
+        if settings.node_rank:
+            raise SetupError("SPOUT_NODE_RANK is for `spout serve` on the other nodes. Only the first takes requests.")
         apply_environment(settings, device)
         self._log = EngineLog(settings.verbose)
         if gc.get_freeze_count() > _FROZEN_AT_IMPORT:  # A closed engine would otherwise stay frozen in memory.
@@ -97,6 +100,9 @@ class Startup:
                 import_vllm(device)
             self.phases.enter("configure")
             arguments = engine_arguments(settings, checkpoint, find_hardware(device), metrics)
+            if has_nodes(arguments):
+                tell_workers(settings, checkpoint, arguments)
+                log.info("Waiting for the other nodes: run `spout serve --node-rank N` on each, with these settings.")
             made, backend = self._supervise(self._launch(arguments, checkpoint, with_tokenizer, on_failure))
             self.phases.enter("warmup")
             self._warm_up(backend, checkpoint)

@@ -3,6 +3,7 @@
 import argparse
 import os
 import re
+import signal
 import sys
 from collections.abc import Iterable
 from contextlib import nullcontext
@@ -173,6 +174,12 @@ def _dispatch(arguments: argparse.Namespace, passed_on: list[str], make_engine: 
     # If root filled the cache, every later worker on that volume would have to run as root to write to it.
     if arguments.command in ("serve", "fetch"):
         leave_root(settings)
+    if arguments.command == "serve" and settings.node_rank:
+        from ...node import follow_head
+
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+        follow_head(settings)
+        return 0
     if arguments.command == "serve":
         from ..http.server import serve
 

@@ -7,6 +7,7 @@ from typing import Any
 import cloudpickle
 from vllm.v1.executor import Executor
 
+from ..nodes import check_agreement, deployment_of
 from ..phases import announce
 from ..worker_info import describe_worker
 
@@ -22,6 +23,8 @@ class SpoutExecutor(Executor):
     _computed_tokens = 0
 
     def determine_available_memory(self) -> Any:
+        if (nodes := self.parallel_config.nnodes) > 1:
+            check_agreement(call_in_workers(self, deployment_of), nodes)
         announce("compile")
         return super().determine_available_memory()
 

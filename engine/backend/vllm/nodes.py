@@ -1,0 +1,69 @@
+"""One model across several nodes, in vLLM's own multi-node mode: their addresses, and a check that they agree."""
+
+import json
+import os
+import socket
+from typing import Any
+
+import psutil
+
+from ...request.errors import SetupError
+from ...request.types import Json
+from ...settings import Settings
+from ...weights.fetch import Prepared
+from ...weights.identity import identify
+
+_MASTER_PORT = 29501  # vLLM's default.
+# Workers inherit this from their node's Spout.
+_DEPLOYMENT = "NODE_DEPLOYMENT_OF_SPOUT"
+# If these differed between nodes, the workers would hang or give wrong text.
+_SHARED = (
+    *("dtype", "quantization", "max_model_len", "max_num_seqs", "hf_overrides", "max_lora_rank", "max_loras"),
+    *("tensor_parallel_size", "pipeline_parallel_size", "kv_cache_dtype", "block_size"),
+)
+
+
+def has_nodes(arguments: Json) -> bool:
+    return bool(arguments.get("nnodes", 1) != 1)
+
+
+def head_address(arguments: Json) -> tuple[str, int]:
+    if not (host := arguments.get("master_addr")):
+        raise SetupError("SPOUT_ENGINE_ARGS: nnodes needs master_addr, the first node's address")
+    return host, arguments.get("master_port", _MASTER_PORT)
+
+
+def network_variables(arguments: Json) -> dict[str, str]:
+    """The address and the interface that lead to the head. vLLM would take the default route's, and gloo loopback."""
+    host, port = head_address(arguments)
+    try:
+        family, kind, _, _, head = socket.getaddrinfo(host, port, type=socket.SOCK_DGRAM)[0]
+        with socket.socket(family, kind) as probe:
+            probe.connect(head)  # This only looks the route up, and sends nothing.
+            own = probe.getsockname()[0]
+    except (OSError, TypeError, UnicodeError) as error:
+        raise SetupError(f"SPOUT_ENGINE_ARGS: there is no route to master_addr, {host}: {error}") from None
+    interfaces = (name for name, entries in psutil.net_if_addrs().items() if own in (one.address for one in entries))
+    return {"VLLM_HOST_IP": own, "GLOO_SOCKET_IFNAME": next(interfaces, "lo")}
+
+
+def tell_workers(settings: Settings, prepared: Prepared, arguments: Json) -> None:
+    """Call before this node's workers start, so that the head can ask them what they run."""
+    parts = {name: digest for name, digest in identify(settings, prepared).items() if name not in ("model", "template")}
+    os.environ[_DEPLOYMENT] = json.dumps(parts | {name: arguments.get(name) for name in _SHARED})
+
+
+def deployment_of(worker: Any) -> Json | None:
+    """None on a node that `vllm serve --headless` runs."""
+    return json.loads(os.environ.get(_DEPLOYMENT, "null"))
+
+
+def check_agreement(deployments: list[Json | None], nodes: int) -> None:
+    """`deployments` are the workers', by rank."""
+    head = deployments[0] or {}
+    for rank, other in enumerate(deployments):
+        if other and (names := [name for name in head | other if head.get(name) != other.get(name)]):
+            raise SetupError(
+                f"Node {rank * nodes // len(deployments)} differs from the first in its {', '.join(names)}. "
+                "Give every node the same model and settings."
+            )
