@@ -8,6 +8,7 @@ from safetensors import safe_open
 
 from ..request.errors import SetupError
 from .adapters import EMBEDDINGS, MERGE, Adapter, AdapterError, LoraModule, NeedsMerge, added_tokens
+from .bucket.url import printable
 from .formats import Checkpoint, read_json
 from .lineage import names_match
 from .tensors import Tensor, read_headers
@@ -66,7 +67,7 @@ class AdapterBase:
     def other_base(self, adapter: Adapter) -> str | None:
         """The base that a caller's adapter names, unless that is this model or a copy."""
         trained_on = adapter.config.base_model_name_or_path
-        return trained_on if trained_on and not names_match(trained_on, self._names) else None
+        return printable(trained_on) if trained_on and not names_match(trained_on, self._names) else None
 
     def _problem(self, adapter: Adapter, name: str, module: LoraModule) -> str | None:
         if self._multimodal and not _LANGUAGE_MODEL.fullmatch(name):
@@ -76,7 +77,7 @@ class AdapterBase:
         if _UNAPPLIED.fullmatch(name):
             return f"changes {name}, a kind of layer that can't take a LoRA here. {MERGE}"
         trained_on = adapter.config.base_model_name_or_path
-        wrong_base = f"It was trained on {trained_on}" if trained_on else "It was trained on another base"
+        wrong_base = f"It was trained on {printable(trained_on)}" if trained_on else "It was trained on another base"
         shape = self._shape(name)
         if shape is None:
             return f"changes {name}, which the base doesn't have. {wrong_base}, or saved under other layer names"

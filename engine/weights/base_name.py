@@ -7,6 +7,7 @@ from pathlib import Path
 
 from ..request.types import Json
 from .adapters import CONFIG
+from .bucket.url import is_url
 from .formats import read_json
 
 log = logging.getLogger("spout")
@@ -17,7 +18,7 @@ _SNAPSHOT = re.compile(r".*/models--([^/]+?)--([^/]+)/snapshots/([0-9a-f]{40})/?
 
 def usable_base(name: str, revision: str | None = None) -> tuple[str, str | None]:
     """The name and revision to fetch, for those that a trainer wrote."""
-    if os.path.exists(name):
+    if is_url(name) or os.path.exists(name):
         return name, None
     if snapshot := _SNAPSHOT.fullmatch(name):  # A path in the training machine's cache.
         name, revision = f"{snapshot[1]}/{snapshot[2]}", snapshot[3]

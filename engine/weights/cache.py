@@ -1,4 +1,4 @@
-"""The Hub's cache on disk: finding a whole copy in it, and keeping it in order."""
+"""The cache on disk: finding a whole copy in it, and keeping it in order."""
 
 import os
 import uuid
@@ -9,6 +9,8 @@ from pathlib import Path
 from ..request.errors import SetupError
 from ..settings import Settings
 from .adapters import WEIGHTS, is_adapter
+from .bucket.copies import cached_snapshot
+from .bucket.url import as_prefix
 from .formats import inspect
 
 _TOKENIZERS = (
@@ -72,6 +74,10 @@ def cached_folder(settings: Settings) -> Path | None:
 
 
 def _snapshots_with(file: str, settings: Settings) -> Iterator[Path]:
+    if prefix := as_prefix(settings.model_name):
+        snapshots = (cached_snapshot(root, prefix) for root in cache_roots(settings.hub_cache))
+        yield from (snapshot for snapshot in snapshots if snapshot and (snapshot / file).exists())
+        return
     from huggingface_hub import try_to_load_from_cache
 
     for root in cache_roots(settings.hub_cache):

@@ -1,4 +1,4 @@
-"""Downloading the files that a model or an adapter needs into the Hub's cache."""
+"""Downloading the files that a model or an adapter needs into the cache, from the Hub or a bucket."""
 
 import errno
 import logging
@@ -11,8 +11,11 @@ from pathlib import Path
 from ..request.errors import SetupError
 from ..settings import Device, Settings
 from .adapters import WEIGHTS, AdapterError, check_files, is_adapter, read_config, read_peft_config
+from .bucket.copies import download_snapshot
+from .bucket.reader import reading
+from .bucket.url import as_prefix
 from .cache import note_missing_tokenizer, remove_dead_downloads
-from .formats import INDEXES, check_runnable, read_json, read_quantization, weight_files
+from .formats import INDEXES, check_runnable, may_be_weights, read_json, read_quantization, weight_files
 from .hub import cause_of, check_offered, list_repository, with_retries
 
 log = logging.getLogger("spout")
@@ -20,6 +23,10 @@ log = logging.getLogger("spout")
 _SMALL_FILES = (".json", ".jinja", ".model", ".tiktoken", "merges.txt", "vocab.txt")
 _UNUSED_FILES = ("trainer_state.json", "measurement.json", "_results.json")
 _DOWNLOADS_AT_ONCE = 8
+# A prefix can also hold a data set of JSON files, which would all count as a model's small files.
+_MAX_SMALL_FILES = 1000
+
+Get = Callable[[list[str]], Path]
 
 
 def is_small_file(name: str, with_code: bool) -> bool:
@@ -36,12 +43,10 @@ def download(
     while_downloading: Callable[[Path], object],
     adapter_only: bool,
 ) -> Path:
-    """The snapshot of the revision's newest commit. The cache's ref stays on the old one until `set_ref` moves it."""
+    """The snapshot of the newest files. The cache's ref stays on the old one until `set_ref` moves it."""
     name = settings.model_name
-    with _explained(settings):
-        commit, names = _listing(settings)
+    with _opened(settings, cache) as (names, get):
         small = [file for file in names if is_small_file(file, settings.trust_remote_code)]
-        get = partial(download_files, name, commit, cache=cache)
         log.info("Fetching %s into %s.", name, cache)
         if adapter_only or is_adapter(names):
             check_files(names, name)
@@ -65,12 +70,27 @@ def download(
 
 def download_tokenizer(settings: Settings, cache: Path) -> Path:
     """A snapshot with a model's small files, and none of its weights."""
-    with _explained(settings):
-        commit, names = _listing(settings)
+    with _opened(settings, cache) as (names, get):
         small = [file for file in names if is_small_file(file, settings.trust_remote_code)]
         # config.json comes last, as a snapshot that has it is taken to have the whole tokenizer.
-        download_files(settings.model_name, commit, [file for file in small if file != "config.json"], cache)
-        return download_files(settings.model_name, commit, small, cache)
+        get([file for file in small if file != "config.json"])
+        return get(small)
+
+
+@contextmanager
+def _opened(settings: Settings, cache: Path) -> Iterator[tuple[list[str], Get]]:
+    """The names of a model's files, and a function that downloads some of them and returns their snapshot."""
+    if not (prefix := as_prefix(settings.model_name)):
+        with _explained(settings):
+            commit, names = _listing(settings)
+            yield names, partial(download_files, settings.model_name, commit, cache=cache)
+        return
+    with reading(prefix) as reader:
+        small = [name for name in reader.objects if is_small_file(name, settings.trust_remote_code)]
+        if len(small) > _MAX_SMALL_FILES:
+            raise SetupError(f"{prefix} has {len(small):,} JSON and other small files. Give the model its own prefix.")
+        relevant = [*small, *filter(may_be_weights, reader.objects)]
+        yield reader.names, partial(download_snapshot, reader, cache, relevant)
 
 
 def _listing(settings: Settings) -> tuple[str, list[str]]:

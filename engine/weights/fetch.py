@@ -24,12 +24,13 @@ from .adapters import (
 )
 from .baking import make_baked_files_readable
 from .base_name import usable_base
+from .bucket.url import checked_prefix
 from .cache import (
     cache_roots,
     has_tokenizer,
     holds_adapter,
 )
-from .fetcher import Fetcher, settings_for
+from .fetcher import Fetcher, check_sources, settings_for
 from .formats import Checkpoint, inspect
 from .generation_config import read_sampling_defaults
 from .hub import configure_hub
@@ -76,11 +77,12 @@ def prepare(
     cached_only: bool = False,
     merge: bool = False,
 ) -> Prepared:
-    """A whole cached copy is used without asking the Hub, unless `refresh` is set. `cached_only` forbids downloads.
+    """A whole cached copy is used without asking its source, unless `refresh` is set. `cached_only` forbids downloads.
 
     If the model is an adapter, it is merged where vLLM can't apply it, and with `merge` in any case.
     `while_downloading` is called just before a model's weights are downloaded, with the folder of its small files.
     """
+    check_sources(settings)
     configure_hub()
     # `spout fetch` must fill the configured cache, so it fails on a read-only one instead of using the spare.
     roots = [settings.hub_cache] if refresh else cache_roots(settings.hub_cache)
@@ -154,7 +156,8 @@ def _merged(settings: Settings, fetcher: Fetcher, folder: Path) -> Path:
     base_name = "@".join(filter(None, [base.model_name, base.model_revision]))
     merge = Merge(name, folder, base_name, settings.dtype == "float32", fetcher.roots)
     source = fetcher.on_disk(base)
-    if not source and not fetcher.refreshing and (found := merge.cached(None)):
+    base_was_deleted = not (source or fetcher.refreshes(base) or fetcher.has_other_copy(base))
+    if base_was_deleted and (found := merge.cached(None)):
         return found
     with _as_base_of(name):
         source = source or fetcher.find(base)
@@ -229,6 +232,7 @@ def _base_settings(settings: Settings, name: str, config: PeftConfig) -> Setting
         return settings_for(settings, settings.base_model)
     if not config.base_model_name_or_path:
         raise AdapterError(name, "doesn't name its base. Set SPOUT_BASE_MODEL")
+    checked_prefix(config.base_model_name_or_path, f"The base that {name} names")
     return settings_for(settings, *usable_base(config.base_model_name_or_path, config.revision))
 
 

@@ -8,6 +8,9 @@ from pathlib import Path
 from ..request.errors import SetupError
 from ..settings import Device, Settings
 from .base_name import named_base, usable_base
+from .bucket import copies
+from .bucket.failures import BucketError
+from .bucket.url import as_prefix, checked_prefix, is_url, printable
 from .cache import (
     cached_folder,
     cached_tokenizer,
@@ -39,13 +42,23 @@ class Fetcher:
         if (folder := Path(name).expanduser()).exists():
             return folder
         if name.startswith(("/", ".", "~")):
-            raise SetupError(f"There is no folder {name}. {variable} is a folder or a Hub id, like owner/name.")
-        if not self.refreshing and (snapshot := cached_folder(settings)):
-            remove_dead_downloads(snapshot.parents[1])
+            raise SetupError(
+                f"There is no folder {name}. {variable} is a folder, a Hub id like owner/name, or a bucket's URL."
+            )
+        if not self.refreshes(settings) and (snapshot := cached_folder(settings)):
+            if is_url(name):
+                copies.remove_dead_downloads(self.roots[-1])
+            else:
+                remove_dead_downloads(snapshot.parents[1])
             return snapshot
         if self.cached_only:
             raise SetupError(f"{name} is not in the cache.")
-        snapshot = download(settings, self.roots[-1], self.device, self.while_downloading, adapter_only)
+        try:
+            snapshot = download(settings, self.roots[-1], self.device, self.while_downloading, adapter_only)
+        except BucketError as error:
+            if self.has_other_copy(settings):
+                raise BucketError(f"{error} The cache has a copy from another endpoint. Set that to use it.") from None
+            raise
         self._downloaded.append((snapshot, settings.model_revision or "main"))
         return snapshot
 
@@ -53,11 +66,16 @@ class Fetcher:
         """What `find` returns, if that needs no download."""
         if (folder := Path(settings.model_name).expanduser()).exists():
             return folder
-        return None if self.refreshing else cached_folder(settings)
+        return None if self.refreshes(settings) else cached_folder(settings)
 
-    @property
-    def refreshing(self) -> bool:
-        return self.refresh and _online()
+    def refreshes(self, settings: Settings) -> bool:
+        """HF_HUB_OFFLINE says nothing of a bucket, which may be inside a closed network."""
+        return self.refresh and (is_url(settings.model_name) or _online())
+
+    def has_other_copy(self, settings: Settings) -> bool:
+        """Whether the cache has this bucket's URL from another endpoint."""
+        prefix = as_prefix(settings.model_name)
+        return bool(prefix and any(copies.other_endpoints(root, prefix) for root in self.roots))
 
     def checkpoint(self, folder: Path, settings: Settings) -> Checkpoint:
         saved = inspect(folder.absolute(), settings.allow_pickle)
@@ -87,6 +105,8 @@ class Fetcher:
         lacks, advice = f"{settings.model_name} has no tokenizer", "Save it there with tokenizer.save_pretrained()."
         if not (name := named_base(folder, checkpoint.config)):
             raise SetupError(f"{lacks}, and its config names no base to take one from. {advice}")
+        if printable(name) != name:
+            raise SetupError(f"{lacks}, and its config names a URL as its base that is no bucket's. {advice}")
         base = settings_for(settings, *usable_base(name))
         found = path if (path := Path(base.model_name).expanduser()).is_dir() else cached_tokenizer(base)
         if not found and not self.cached_only and not base.model_name.startswith(("/", ".", "~")):
@@ -114,9 +134,21 @@ def _differs(key: str, one: Checkpoint, other: Checkpoint) -> bool:
     return repr(one.config.get(key)) != repr(other.config.get(key))
 
 
+def check_sources(settings: Settings) -> None:
+    """Refuse a URL that may hold a secret. Call it before a model's name is printed or written anywhere."""
+    if checked_prefix(settings.model_name) and settings.model_revision:
+        raise SetupError("SPOUT_REVISION is set, but a bucket has no revisions. Unset it, and name the prefix in full.")
+    checked_prefix(settings.base_model or "", "SPOUT_BASE_MODEL")
+    checked_prefix(settings.draft_model or "", "SPOUT_SPECULATION")
+    for source in settings.loras.values():
+        checked_prefix(source, "An entry of SPOUT_LORAS")
+
+
 def settings_for(settings: Settings, source: str, revision: str | None = None) -> Settings:
-    """The same settings, for another folder or Hub id. An id can end in @REVISION."""
-    if "@" in source and not source.startswith(("/", ".", "~")) and not Path(source).exists():
+    """The same settings, for another folder, bucket or Hub id. An id can end in @REVISION."""
+    if is_url(source):
+        source = str(checked_prefix(source, "The name of the model"))
+    elif "@" in source and not source.startswith(("/", ".", "~")) and not Path(source).exists():
         source, _, revision = source.partition("@")
     arguments = {name: value for name, value in settings.engine_args.items() if name not in ("model", "revision")}
     return settings.model_copy(update={"model": source, "revision": revision or None, "engine_args": arguments})

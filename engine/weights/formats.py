@@ -59,6 +59,10 @@ def checkpoints_advice(names: Collection[str]) -> str | None:
     return f"It is a trainer's output, with {listed}. Name the folder of one, such as the last"
 
 
+def may_be_weights(name: str) -> bool:
+    return name.endswith((".safetensors", ".bin", ".pt")) and not name.startswith((*_TRAINER_STATE, "training_args"))
+
+
 def weight_files(names: Collection[str], index_folder: Path, source: str, allow_pickle: bool) -> list[str]:
     """Which of a checkpoint's files are the weights to load."""
     top = [name for name in names if "/" not in name and not name.startswith(".")]

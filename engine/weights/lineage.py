@@ -11,6 +11,7 @@ from ..request.errors import SetupError
 from ..request.types import Json
 from ..settings import Settings
 from .adapters import AdapterError, PeftConfig
+from .bucket.url import as_prefix, is_url, printable
 from .cache import cached_folder
 from .derived import RECORD
 from .formats import Checkpoint, inspect, read_json
@@ -40,7 +41,13 @@ def quantised_from(folder: Path) -> str | None:
 
 def names_match(trained_on: str, names: list[str]) -> bool:
     """It reads no files, so a caller's adapter can be checked with it."""
-    return _model_words(trained_on) in map(_model_words, names)
+    return any(_same_name(trained_on, name) for name in names)
+
+
+def _same_name(one: str, other: str) -> bool:
+    if (ours := as_prefix(one)) and (theirs := as_prefix(other)):  # Many runs end in /final or /checkpoint-500.
+        return (_words(ours.path) or ours) == (_words(theirs.path) or theirs)
+    return _model_words(one) == _model_words(other)
 
 
 def check_lineage(
@@ -48,29 +55,41 @@ def check_lineage(
 ) -> None:
     """Refuse an adapter of the deployment's that names another base. Without a `checkpoint`, only `names` count."""
     base = names[0]
-    if settings.base_model and base in (settings.base_model, settings.base_model.partition("@")[0]):
+    if settings.base_model and _is_chosen(base, settings.base_model):
         return
     for name, config in adapters.items():
         if (trained_on := config.base_model_name_or_path) in (None, "", *names):
             continue
         same = names_match(str(trained_on), names)
-        if checkpoint and (folder := _copy_on_disk(settings, str(trained_on), look_in_cache=not same)):
+        if checkpoint and (
+            folder := _copy_on_disk(settings, str(trained_on), look_in_cache=not same or is_url(str(trained_on)))
+        ):
             with suppress(SetupError, OSError):  # The folder holds no model that can be read.
                 verdict = _same_weights(inspect(folder), checkpoint)
                 same = same if verdict is None else verdict
         if not same:
             raise AdapterError(
                 name,
-                f"was trained on {trained_on}, but would run on {base}. Serve the model that it was trained on, "
-                f"or set SPOUT_BASE_MODEL={shlex.quote(base)} to run it on this one on purpose",
+                f"was trained on {printable(str(trained_on))}, but would run on {base}. Serve the model that it was "
+                f"trained on, or set SPOUT_BASE_MODEL={shlex.quote(base)} to run it on this one on purpose",
             )
+
+
+def _is_chosen(base: str, chosen: str) -> bool:
+    if prefix := as_prefix(chosen):
+        return prefix == as_prefix(base)
+    return base in (chosen, chosen.partition("@")[0])
 
 
 def _model_words(name: str) -> list[str]:
     """The words that identify the model, in a Hub id, a folder's name, or the path of a snapshot in a Hub cache."""
     snapshot = _SNAPSHOT.fullmatch(name)
     last = snapshot[1] if snapshot else name.rstrip("/").rpartition("/")[2].partition("@")[0]
-    return [word for word in re.split(r"[-_.]", last.lower()) if not _COPY_WORDS.fullmatch(word)] or [name]
+    return _words(last) or [name]
+
+
+def _words(name: str) -> list[str]:
+    return [word for word in re.findall(r"[^-_./]+", name.lower()) if not _COPY_WORDS.fullmatch(word)]
 
 
 def _copy_on_disk(settings: Settings, name: str, look_in_cache: bool) -> Path | None:

@@ -1,6 +1,6 @@
 """What a model or an adapter is, from its small files alone. No weights are downloaded."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -22,10 +22,13 @@ from .adapters import (
     read_peft_config,
     read_tensors,
 )
+from .bucket.failures import BucketError, Unreachable
+from .bucket.reader import reading
+from .bucket.url import Prefix, as_prefix
 from .cache import cached_folder
 from .derived import RECORD
 from .download import is_small_file
-from .fetcher import settings_for
+from .fetcher import check_sources, settings_for
 from .formats import INDEXES, Checkpoint, check_runnable, inspect, read_json, read_quantization, weight_files
 from .generation_config import GENERATION_CONFIG, read_sampling_defaults
 from .hub import cause_of, check_offered, configure_hub, list_repository, with_retries
@@ -42,7 +45,7 @@ _DESCRIPTIVE = (
 class Preview:
     name: str
     checkpoint: Checkpoint | None = None
-    """Its config and format. A Hub model's files are not on this machine."""
+    """Its config and format. The files of a model on the Hub or in a bucket are not on this machine."""
     adapter: PeftConfig | None = None
     merge_reason: str | None = None
     """Why the adapter has to be merged, if its own files show that."""
@@ -63,8 +66,11 @@ class Preview:
 
 
 def preview(settings: Settings, scratch: Path, as_adapter: bool = False) -> Preview:
-    """Raise `SetupError` for what no GPU could run. The Hub's files go into the new folder `scratch`."""
+    """Raise `SetupError` for what no GPU could run. Downloaded files go into the new folder `scratch`."""
+    check_sources(settings)
     name = settings.model_name
+    if prefix := as_prefix(name):
+        return _from_bucket(settings, prefix, scratch, as_adapter)
     if (path := Path(name).expanduser()).exists():
         found = _from_folder(settings, path, as_adapter)
         found.local_files = _needed_files(path, found, settings.trust_remote_code)
@@ -141,17 +147,7 @@ def _from_hub(settings: Settings, scratch: Path, as_adapter: bool) -> Preview:
         with disable_progress_bars():
             for file in sizes.keys() & _DESCRIPTIVE:
                 with_retries(partial(hf_hub_download, name, file, revision=info.sha, local_dir=scratch))
-        found.chat_template, found.sampling_defaults = _template(scratch), read_sampling_defaults(scratch)
-        if as_adapter or is_adapter(sizes):
-            check_files(sizes, name)
-            with _noting_a_merge(found, scratch, as_adapter):
-                found.adapter = read_config(name, scratch)
-            return found
-        found.quantised_from = quantised_from(scratch)
-        weights = weight_files(sizes, scratch, name, settings.allow_pickle)
-        if missing := [file for file in ("config.json", *weights) if file not in sizes]:
-            raise SetupError(f"{name} lacks {', '.join(missing[:3])}. Choose another revision or checkpoint.")
-        for file in weights:  # Some mirrors list no sizes.
+        for file in _describe(found, settings, sizes, scratch, as_adapter):  # Some mirrors list no sizes.
             url = hf_hub_url(name, file, revision=info.sha)
             found.weight_bytes += sizes[file] or with_retries(partial(get_hf_file_metadata, url)).size or 0
     except errors.GatedRepoError:
@@ -167,12 +163,46 @@ def _from_hub(settings: Settings, scratch: Path, as_adapter: bool) -> Preview:
         found.unread = cause_of(error)
     if found.unread:
         cached = cached_folder(settings)
-        return replace(_from_folder(settings, cached, as_adapter), restriction=found.restriction) if cached else found
+        if cached:
+            return replace(_from_folder(settings, cached, as_adapter), restriction=found.restriction)
+        return replace(found, checkpoint=None)
+    return found
+
+
+def _from_bucket(settings: Settings, prefix: Prefix, scratch: Path, as_adapter: bool) -> Preview:
+    found = Preview(settings.model_name)
+    try:
+        with reading(prefix) as reader:
+            scratch.mkdir(parents=True)
+            reader.download({name: scratch / name for name in reader.objects.keys() & _DESCRIPTIVE})
+    except BucketError as error:
+        if cached := cached_folder(settings):
+            return _from_folder(settings, cached, as_adapter)
+        if isinstance(error, Unreachable):
+            return replace(found, unread="its bucket could not be reached")
+        raise
+    weights = _describe(found, settings, reader.names, scratch, as_adapter)
+    return replace(found, weight_bytes=sum(reader.objects[name].size for name in weights))
+
+
+def _describe(found: Preview, settings: Settings, names: Collection[str], scratch: Path, as_adapter: bool) -> list[str]:
+    """Fill in what the small files in `scratch` tell. Returns the names of a whole model's weights."""
+    name = found.name
+    found.chat_template, found.sampling_defaults = _template(scratch), read_sampling_defaults(scratch)
+    if as_adapter or is_adapter(names):
+        check_files(names, name)
+        with _noting_a_merge(found, scratch, as_adapter):
+            found.adapter = read_config(name, scratch)
+        return []
+    found.quantised_from = quantised_from(scratch)
+    weights = weight_files(names, scratch, name, settings.allow_pickle)
+    if missing := [file for file in ("config.json", *weights) if file not in names]:
+        raise SetupError(f"{name} lacks {', '.join(missing[:3])}. Choose another revision or checkpoint.")
     quantization, legacy = read_quantization(scratch)
     kind = quantization.get("quant_method", "plain")
     found.checkpoint = Checkpoint(scratch, [], read_json(scratch / "config.json"), kind, quantization, legacy)
     _check_runnable(found.checkpoint, settings)
-    return found
+    return weights
 
 
 def _check_runnable(checkpoint: Checkpoint, settings: Settings) -> None:

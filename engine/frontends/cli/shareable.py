@@ -10,6 +10,7 @@ from typing import Any
 
 from ...request.types import Json
 from ...settings import Settings
+from ...weights.bucket.url import as_prefix
 
 HIDDEN = "(hidden)"
 # Numbers and switches are shown. Text is shown only for these settings and engine arguments, and only if it is a name.
@@ -18,6 +19,7 @@ _NAMED = {
     *("log", "kv_cache_dtype", "load_format", "attention_backend", "distributed_executor_backend", "performance_mode"),
 }
 _NAME = re.compile(r"[\w./~@+-]+")
+_SECRET_VARIABLE = re.compile("TOKEN$|SECRET|PASSWORD|KEY$|KEY_ID$")
 _URL = re.compile(r"\b([a-z][\w+.-]*://)\S+", re.IGNORECASE)
 # An error may quote only a part of a value. Shorter matches than these would come up by chance.
 _SHORTEST_VALUE, _SHORTEST_PART = 4, 12
@@ -25,7 +27,7 @@ _SHORTEST_VALUE, _SHORTEST_PART = 4, 12
 
 class Shareable:
     def __init__(self, settings: Settings) -> None:
-        self._private = [value for name, value in os.environ.items() if re.search("TOKEN$|SECRET|PASSWORD|KEY$", name)]
+        self._private = [value for name, value in os.environ.items() if _SECRET_VARIABLE.search(name)]
         if settings.api_key:
             self._private.append(settings.api_key.get_secret_value())
         with suppress(OSError, ValueError):
@@ -54,7 +56,8 @@ class Shareable:
             if is_name or isinstance(value, int | float | None):
                 shown[name] = value
             else:
-                shown[name] = HIDDEN
+                bucket = as_prefix(value) if name in _NAMED and isinstance(value, str) else None
+                shown[name] = f"{bucket.scheme}://{HIDDEN}" if bucket else HIDDEN
                 self._private += _strings(value)
         return shown
 
