@@ -10,7 +10,7 @@ from pathlib import Path
 from engine import Settings, SpoutError
 from engine.settings import installed_device
 
-from . import ceiling, grammars, limits, neighbours, report, samplers
+from . import ceiling, cold_start, grammars, limits, neighbours, report, samplers
 from .compare import Runs, back_and_forth, measure, measure_paired
 from .dummy import write_random_model
 from .fast import write_fast_model
@@ -48,6 +48,9 @@ def main() -> None:
     )
     parser.add_argument("--schemas", metavar="FOLDER", help="after each round of --traffic, fill in JSON Schemas")
     parser.add_argument("--cold", action="store_true", help="begin with empty compiler caches, one for each peer")
+    parser.add_argument(
+        "--cold-start", nargs="+", type=float, metavar="MB/S", help="start from empty caches, on a store of each speed"
+    )
     parser.add_argument("--waves", type=int, default=1, help="waves of requests a round, at 8 and 32 streams")
     parser.add_argument("--tokens", type=int, default=64, help="output tokens a request")
     parser.add_argument("--ceiling", action="store_true", help="measure the front ends on a scripted token source")
@@ -77,6 +80,9 @@ def main() -> None:
         settings = write_model(Path(scratch)) if write_model else Settings(model=options.model)
         if options.samplers:
             asyncio.run(samplers.main(settings, options.tokens, options.streams, options.rounds))
+            return
+        if options.cold_start:
+            asyncio.run(cold_start.main(settings, options.peers, options.cold_start, options.rounds))
             return
         name = "Random weights in Mistral-7B-AWQ's shape" if options.dummy else settings.model_name
         peers = _peers(settings, options)

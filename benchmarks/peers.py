@@ -20,7 +20,8 @@ import psutil
 
 from engine import Settings, SpoutError
 from engine.backend.vllm.arguments import engine_arguments
-from engine.backend.vllm.environment import CACHES, environment
+from engine.backend.vllm.compile_cache import CACHES
+from engine.backend.vllm.environment import environment
 from engine.backend.vllm.hardware import find_hardware
 from engine.request.types import Json
 from engine.settings import installed_device

@@ -5,22 +5,15 @@ import sysconfig
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 
 from ...request.types import Json
 from ...settings import Device, Settings
 from ...weights.hub import configure_hub
 from .cgroup import usable_cores
+from .compile_cache import cache_variables
 from .nodes import has_nodes, network_variables
 
 PARALLEL_SIZES = ("tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size")
-# Each compiler that a start can run has a cache of its own.
-CACHES = {
-    "VLLM_CACHE_ROOT": "vllm",
-    "TRITON_CACHE_DIR": "triton",
-    "FLASHINFER_WORKSPACE_BASE": "flashinfer",
-    "CUDA_CACHE_PATH": "cuda",
-}
 _SOCKET_FOLDER = "VLLM_RPC_BASE_PATH"
 
 
@@ -38,12 +31,12 @@ def environment(settings: Settings, device: Device) -> dict[str, str]:
         variables |= network_variables(arguments)
     elif not spans_hosts(arguments):
         variables["VLLM_HOST_IP"] = "127.0.0.1"
-    # The compile caches go beside the weights, so that one volume or image folder holds all that a restart needs.
-    if _writable(caches := settings.hub_cache / "spout"):
-        variables |= {name: str(caches / folder) for name, folder in CACHES.items()}
+    variables |= cache_variables(settings.hub_cache)
     if device == "gpu":
         # FlashInfer's sampler needs nvcc at the first start, and skips seeded requests, which all of Spout's are.
         variables["VLLM_USE_FLASHINFER_SAMPLER"] = "0"
+        # Reuse an earlier start's memory profile. Only on one host can `patches/compile_key.py` make its key safe.
+        variables["VLLM_ENABLE_STARTUP_PLAN"] = str(int(not spans_hosts(arguments)))
     else:
         workers = 1
         for name in PARALLEL_SIZES:
@@ -70,10 +63,6 @@ def apply_environment(settings: Settings, device: Device) -> None:
     path, scripts = os.get_exec_path(), sysconfig.get_path("scripts")
     if scripts not in path:
         os.environ["PATH"] = os.pathsep.join([*path, scripts])
-
-
-def _writable(folder: Path) -> bool:
-    return os.access(next(path for path in (folder, *folder.parents) if os.path.exists(path)), os.W_OK)
 
 
 @contextmanager

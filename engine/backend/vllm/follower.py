@@ -14,6 +14,7 @@ from ...runtime.processes import fatal_signal, kill_with_descendants
 from ...settings import Settings, installed_device
 from ...weights.fetch import prepare
 from .arguments import engine_arguments
+from .compile_cache import reuse_compiled
 from .environment import apply_environment
 from .hardware import check_gpu, check_shared_memory, find_hardware
 from .logs import EngineLog
@@ -36,6 +37,7 @@ def follow_head(settings: Settings) -> None:
     with closing(EngineLog(settings.verbose)):
         if device == "gpu":
             check_gpu(find_hardware(device))
+        reuse_compiled(settings.hub_cache)
         prepared = prepare(settings, device)
         import_vllm(device)
         arguments = engine_arguments(settings, prepared, find_hardware(device), metrics=False)

@@ -14,6 +14,7 @@ from contextlib import ExitStack, closing
 from functools import partial
 from importlib import import_module
 from multiprocessing.process import BaseProcess
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 import psutil
@@ -27,6 +28,7 @@ from ...weights.read_ahead import reading_ahead
 from . import cpu
 from .arguments import engine_arguments
 from .cgroup import usable_memory
+from .compile_cache import reuse_compiled
 from .environment import apply_environment, spans_hosts, temporary_sockets
 from .hardware import check_gpu, check_shared_memory, find_hardware
 from .logs import EngineLog
@@ -90,20 +92,17 @@ class Startup:
             if device == "gpu":
                 check_gpu(find_hardware(device))  # An unfit host fails before the weights are downloaded.
             self.phases.enter("fetch")
-            with ThreadPoolExecutor(1) as background:
-                checkpoint = prepare(
-                    settings, device, while_downloading=lambda *_: background.submit(import_vllm, device)
-                )
+            checkpoint = self._fetch(device)
             log.info("Loading %s on the %s.", settings.model_name, device.upper())
-            self.phases.enter("imports")
             with reading_ahead(checkpoint.files, usable_memory() // 2):
+                self.phases.enter("imports")
                 import_vllm(device)
-            self.phases.enter("configure")
-            arguments = engine_arguments(settings, checkpoint, find_hardware(device), metrics)
-            if has_nodes(arguments):
-                tell_workers(settings, checkpoint, arguments)
-                log.info("Waiting for the other nodes: run `spout serve --node-rank N` on each, with these settings.")
-            made, backend = self._supervise(self._launch(arguments, checkpoint, with_tokenizer, on_failure))
+                self.phases.enter("configure")
+                arguments = engine_arguments(settings, checkpoint, find_hardware(device), metrics)
+                if has_nodes(arguments):
+                    tell_workers(settings, checkpoint, arguments)
+                    log.info("Waiting for the other nodes: run `spout serve --node-rank N` on each.")
+                made, backend = self._supervise(self._launch(arguments, checkpoint, with_tokenizer, on_failure))
             self.phases.enter("warmup")
             self._warm_up(backend, checkpoint)
         except BaseException as error:
@@ -115,6 +114,13 @@ class Startup:
             (gc.enable if collecting else gc.disable)()
         self._log.silence()
         return made, backend
+
+    def _fetch(self, device: Device) -> Prepared:
+        """During a download, another thread does all the work that needs no weights."""
+        with ThreadPoolExecutor(1, "spout-start") as background:
+            background.submit(reuse_compiled, self._settings.hub_cache)
+            rehearsing = partial(background.submit, _rehearse, self._settings, device)
+            return prepare(self._settings, device, while_downloading=rehearsing)
 
     async def _launch(
         self,
@@ -130,6 +136,7 @@ class Startup:
 
         from .client import VllmBackend
         from .overlap import start_beside
+        from .patches.compile_key import key_by_content
         from .patches.core import Patches, fit_context_to_memory, install
 
         self._loop_clock = time.pthread_getcpuclockid(threading.get_ident())
@@ -138,8 +145,11 @@ class Startup:
             fit_context_to_memory(config)
         if config.parallel_config.enable_batch_sharded_sampling:
             raise SetupError("SPOUT_ENGINE_ARGS: enable_batch_sharded_sampling would part the two halves of a mix")
-        if not spans_hosts(arguments):
+        device = installed_device()
+        if not spans_hosts(arguments):  # Workers on other hosts may not have Spout's classes.
             check_shared_memory(config.parallel_config.world_size)
+            if device == "gpu":
+                key_by_content(config, checkpoint, arguments)
         tokenizer = cached_tokenizer_from_config(config.model_config)
         make = partial(
             with_tokenizer, tokenizer, config.model_config.get_vocab_size(), checkpoint.end_tokens, checkpoint
@@ -147,7 +157,6 @@ class Startup:
         full_context = config.model_config.max_model_len
 
         self.phases.enter("load")
-        device = installed_device()
         speculation = choose_speculation(self._settings, checkpoint, device)
         install((device == "cpu" and cpu.patches()) or Patches(), draft_costs(speculation, device), self._log.path)
         gc.freeze()  # The collector would otherwise touch, and so copy, the pages that the fork shares.
@@ -214,6 +223,21 @@ def import_vllm(device: Device) -> None:
     if device == "cpu":
         cpu.start_import()
     import_module("vllm.v1.engine.async_llm")
+    import_module(".patches.inspection", __package__).install()
+
+
+def _rehearse(settings: Settings, device: Device, folder: Path) -> None:
+    """Import what a start will need, and have vLLM inspect the model's class. `folder` has no weights yet.
+
+    Any error is left for the real start to meet and explain.
+    """
+    import_vllm(device)
+    for name in (".client", ".patches.core"):
+        import_module(name, __package__)
+    from vllm.config import ModelConfig
+
+    # vLLM remembers what it has found at a path, so this one is spelt differently from the real start's.
+    ModelConfig(f"{folder}/.", config_format="hf", trust_remote_code=settings.trust_remote_code)
 
 
 def _vllm_processes() -> set[BaseProcess]:

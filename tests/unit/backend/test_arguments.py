@@ -104,11 +104,6 @@ def test_caches_go_on_runpods_volume_and_nothing_phones_home(monkeypatch, tmp_pa
     assert variables["VLLM_NO_USAGE_STATS"] == "1"
 
 
-def test_compile_caches_stay_out_of_a_folder_that_is_read_only(monkeypatch, tmp_path):
-    monkeypatch.setattr("os.access", lambda path, _: path != tmp_path)
-    assert "VLLM_CACHE_ROOT" not in environment(Settings(cache_dir=tmp_path), "gpu")
-
-
 @pytest.mark.parametrize(
     ("device", "settings", "config", "expected"),
     [

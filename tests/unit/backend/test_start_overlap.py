@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import tempfile
 import threading
 
 import psutil
@@ -83,3 +84,31 @@ from vllm.parser.engine.adapters import ParserEngineReasoningAdapter as real
 assert isinstance(real.__new__(real), stand_in) and not isinstance("text", stand_in)
 """
     subprocess.run([sys.executable, "-c", program], check=True)
+
+
+def test_several_shards_are_read_at_once(tmp_path, monkeypatch):
+    for path in (files := [tmp_path / str(number) for number in range(4)]):
+        path.write_bytes(b"weights")
+    meeting = threading.Barrier(len(files) + 1)
+    monkeypatch.setattr("os.sendfile", lambda *_: meeting.wait(30) * 0)
+    with reading_ahead(files, 100):
+        assert meeting.wait(30) in range(5)
+
+
+@pytest.mark.each_vllm
+def test_a_models_class_is_inspected_in_a_fork_and_a_failure_is_vllms():
+    program = """
+import os, sys
+from engine.backend.vllm.startup import import_vllm
+from engine.settings import installed_device
+import_vllm(installed_device())
+from vllm.model_executor.models import registry
+from engine.backend.vllm.patches import inspection
+inspection._in_new_python = lambda fn: "in a new Python"
+assert registry._run_in_subprocess(os.getppid) == os.getpid()
+assert registry._run_in_subprocess(lambda: 1 / 0) == "in a new Python"
+info = registry.ModelRegistry.models["GPT2LMHeadModel"].inspect_model_cls()
+assert info.is_text_generation_model
+"""
+    with tempfile.TemporaryDirectory() as empty:
+        subprocess.run([sys.executable, "-c", program], check=True, env=os.environ | {"VLLM_CACHE_ROOT": empty})

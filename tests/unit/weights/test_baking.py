@@ -7,7 +7,7 @@ import stat
 import pytest
 
 from engine import Settings, SetupError
-from engine.backend.vllm.environment import CACHES
+from engine.backend.vllm.compile_cache import CACHES
 from engine.frontends.cog import setup
 from engine.frontends.cog.prediction import set_up, start_prediction
 from engine.weights.adapter_download import Scratch
