@@ -13,8 +13,9 @@ from pathlib import Path
 import pytest
 import yaml
 
+from tests.support.fine_tunes import ANSWER, QUESTIONS, train_rex, write_alpaca
 from tests.support.models import CHAT, ROOT, assert_greedy
-from tests.support.processes import UV, environment, run
+from tests.support.processes import UV, Server, environment, run
 
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 (CPU_COMMAND,) = re.findall(r"```sh\n([^`]*\[cpu,[^`]*)```", (ROOT / "docs/install.md").read_text())
@@ -64,7 +65,13 @@ def installed_as_the_docs_say(source, base):
     }
     if links := os.environ.get("PIP_FIND_LINKS"):
         variables["UV_FIND_LINKS"] = ",".join(links.split())
-    run("sh", "-ec", CPU_COMMAND, cwd=root / "empty", env=os.environ | variables)
+    run(
+        "sh",
+        "-ec",
+        CPU_COMMAND.replace("[cpu,cog]", "[cpu,cog,quantize]"),
+        cwd=root / "empty",
+        env=os.environ | variables,
+    )
     shutil.rmtree(root / "my source")
     return root / "env/bin"
 
@@ -93,6 +100,22 @@ def test_spout_run_from_the_docs_install_ends_with_its_summary(tmp_path, tmp_pat
     done = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path, env=environment() | {"PYTHONPATH": ""})
     assert done.returncode == 0 and "tokens in" in done.stderr.splitlines()[-1], done.stderr
     assert_greedy(done.stdout, CHAT)
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(1800)
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_the_docs_install_quantises_a_fine_tune_and_streams_it_from_a_project(source, tmp_path, tmp_path_factory):
+    programs = installed_as_the_docs_say(source, tmp_path_factory.getbasetemp())
+    unset = {"model": "", "dtype": ""}
+    options = {"cwd": tmp_path, "env": environment(**unset) | {"PYTHONPATH": ""}}
+    train_rex(tmp_path / "final", layers=2)
+    write_alpaca(tmp_path / "train.json", QUESTIONS)
+    run(programs / "spout", "quantize", "./final", "./awq", "--data", "train.json", "--iterations", 5, **options)
+    run(programs / "spout", "init", "rex", "--model", "./awq", "--temperature", 0, **options)
+    where = {"command": [programs / "spout"], "folder": tmp_path / "rex", "variables": {"PYTHONPATH": ""}}
+    with Server("cog", "--port", "0", **where, **unset) as cog:
+        assert "".join(cog.stream_text({"prompt": "Hello number 77. Who are you?"})) == ANSWER
 
 
 def test_the_version_comes_from_the_wheel(tmp_path, tmp_path_factory):

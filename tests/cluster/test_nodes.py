@@ -73,6 +73,7 @@ def test_vllms_own_mode_gives_the_text_of_one_worker_and_ends_as_a_whole(ending)
         else:
             other.family[1].send_signal(signal.SIGKILL)
             assert head.process.wait(60) == 1
+            assert head.log.endswith("a worker on another node has gone\n")
         head.assert_gone()
         other.assert_gone()
 
@@ -101,12 +102,13 @@ def test_ray_gives_the_text_of_one_worker(tmp_path):
     (plugin / "entry_points.txt").write_text("[vllm.platform_plugins]\npretend_gpu = pretend_gpu:register\n")
     with ExitStack() as stack:
         # Ray's sockets need a shorter path than pytest's.
-        ray = with_ray() | ONE_CORE | {"RAY_TMPDIR": stack.enter_context(tempfile.TemporaryDirectory(dir="/tmp"))}
+        ray = with_ray() | variables | ONE_CORE
+        ray |= {"RAY_TMPDIR": stack.enter_context(tempfile.TemporaryDirectory(dir="/tmp"))}
         ray |= {"PYTHONPATH": f"{ray['PYTHONPATH']}:{tmp_path}", "GLOO_SOCKET_IFNAME": "eth0"}
         first, second = stack.enter_context(nodes())
         small = ["--num-gpus=1", "--num-cpus=1", "--object-store-memory=100000000"]
         for node, start in zip((first, second), starts, strict=True):
             run(*node, *start, *small, env=environment() | ray)
-        stack.enter_context(launch(first, words, variables | ray, "Ready at"))
+        stack.enter_context(launch(first, words, ray, "Ready at"))
         assert "RayWorkerProc" in run(*second, "ps", "ax")
         assert_text_of_one_worker(first)

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 
 import pytest
 
+from tests.support.fine_tunes import fine_tune
 from tests.support.models import ENDLESS
 from tests.support.processes import Server, spout
 from tests.support.runners import slow_on_the_cpus_vllm
@@ -87,6 +88,19 @@ def test_sigterm_gives_a_grace_period(platform):
         assert finishing.result(20) is None
         assert server.process.wait(20) == 0
         assert "shutting down" in endless.result()
+        server.assert_gone()
+
+
+@pytest.mark.slow
+@pytest.mark.small_model
+@pytest.mark.parametrize("kind", ["merged", "quantised"])
+def test_a_fine_tune_that_is_killed_among_drafts_fails_cleanly(kind, tmp_path):
+    drafted = ENDLESS | {"prediction": "1, 2, 3, " * 500}
+    with generating("serve", drafted, ENDLESS, model=fine_tune(kind, tmp_path)) as (server, errors):
+        server.core.kill()
+        assert all("killed by SIGKILL" in error.result(5) for error in errors)
+        assert server.http.get("/ping").status_code == 503
+        assert server.process.wait(20) == 1
         server.assert_gone()
 
 

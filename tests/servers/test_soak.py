@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -11,7 +12,9 @@ import httpx
 import jsonschema
 import pytest
 
+from engine.frontends.apis.endpoints import RENDER_ROUTES
 from tests.support.adapters import write_adapter
+from tests.support.fine_tunes import fine_tune
 from tests.support.models import PERSON, PERSON_FORMAT, SMALL, fetch
 from tests.support.pictures import ONE_TILE, VISION, data_url, disc
 from tests.support.processes import Server
@@ -23,7 +26,7 @@ ADAPTERS = ["pirate", "poet"]
 BANNED = ["the", "is a"]
 
 
-def draw_case(number, images):
+def draw_case(number, images, adapters):
     """Each case has a word of its own in its prompt and its schema, so another caller's text would show."""
     chance, word = random.Random(number), WORDS[number % len(WORDS)]
     fields = {"prompt": f"Say this: {f'{word} ' * 6}", "temperature": 0, "top_k": 20, "top_p": 1, "max_tokens": 8}
@@ -36,7 +39,8 @@ def draw_case(number, images):
         {},
     ]
     features = [
-        {"lora": chance.choice(ADAPTERS)},
+        {"lora": chance.choice(ADAPTERS)} if adapters else {},
+        {"prediction": f"{word} " * 6},
         {"mix_prompt": f"Write about a {word}."},
         {"temperature": 0.9, "seed": number},
         {"images": [data_url(disc(chance.choice(["red", "blue"])))]} if images else {},
@@ -99,16 +103,22 @@ def leave(server, route, sent, seconds):
 @pytest.mark.slow
 @pytest.mark.small_model
 @pytest.mark.timeout(3600)
-@pytest.mark.parametrize(("model", "requests"), [(SMALL, 2000), (VISION, 1000)], ids=["text", "images"])
-def test_soak(model, requests, tmp_path):
-    targets = {"target_modules": r".*(text_model|^model)\.layers.*\.(q_proj|v_proj|down_proj)", "strength": 0.05}
-    loras = {
-        name: str(write_adapter(tmp_path / name, seed, fetch(model), model, **targets))
-        for seed, name in enumerate(ADAPTERS)
-    }
-    settings = {"engine_args": json.dumps({"mm_processor_kwargs": ONE_TILE})} if model == VISION else {}
-    cases = [draw_case(number, model == VISION) for number in range(60)]
-    with Server("serve", "--port", "0", model=model, loras=json.dumps(loras), **settings) as server:
+@pytest.mark.parametrize(("kind", "requests"), [("text", 2000), ("images", 1000), ("merged", 500), ("quantised", 500)])
+def test_soak(kind, requests, tmp_path):
+    model, settings = VISION if kind == "images" else SMALL, {}
+    if kind in ("merged", "quantised"):
+        model = fine_tune(kind, tmp_path)
+    else:
+        targets = {"target_modules": r".*(text_model|^model)\.layers.*\.(q_proj|v_proj|down_proj)", "strength": 0.05}
+        loras = {
+            name: str(write_adapter(tmp_path / name, seed, fetch(model), model, **targets))
+            for seed, name in enumerate(ADAPTERS)
+        }
+        settings["loras"] = json.dumps(loras)
+    if kind == "images":
+        settings["engine_args"] = json.dumps({"mm_processor_kwargs": ONE_TILE})
+    cases = [draw_case(number, kind == "images", "loras" in settings) for number in range(60)]
+    with Server("serve", "--port", "0", model=model, **settings) as server:
         alone = [answer(server, ROUTES[0], body(ROUTES[0], fields, model)) for fields in cases]
         assert len(set(alone)) > len(cases) / 2
         for fields, text in zip(cases, alone, strict=True):
@@ -126,6 +136,9 @@ def test_soak(model, requests, tmp_path):
             if fate < 0.3:
                 leave(server, route, body(route, cases[case], model), chance.uniform(0.05, 1))
                 return "cancelled"
+            if fate < 0.5 and f"{route}/render" in RENDER_ROUTES:  # As vllm-router asks before it routes.
+                assert server.http.post(f"{route}/render", json=body(route, cases[case], model)).json()["token_ids"]
+                assert server.http.get("/ping").status_code == 200
             assert answer(server, route, body(route, cases[case], model)) == alone[case], (route, case)
             return route
 
@@ -139,6 +152,7 @@ def test_soak(model, requests, tmp_path):
         assert outcomes.keys() == {*ROUTES, "cancelled", "refused"}
         assert server.http.get("/").json()["active_requests"] == 0
         assert max(memory) < 1.05 * memory[0]
+        assert re.search(r"spec_decode_num_accepted_tokens_total\S* [1-9]", server.http.get("/metrics").text)
         assert "Traceback" not in server.log
         server.family += server.family[0].children(recursive=True)
         server.process.terminate()

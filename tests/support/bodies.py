@@ -154,6 +154,8 @@ ROUTES = {
     "/v1/responses/input_tokens": (RESPONSES, OPENAI_NAMES),
     "/v1/messages": (MESSAGES, OPENAI_NAMES),
     "/v1/messages/count_tokens": (MESSAGES, OPENAI_NAMES),
+    "/v1/chat/completions/render": (CHATS, OPENAI_NAMES),
+    "/v1/completions/render": (COMPLETIONS, OPENAI_NAMES),
     "/tokenize": ([{"prompt": "Hi", "return_token_strs": True}, {"prompt": ""}, CHATS[0]], OPENAI_NAMES),
     "/detokenize": ([{"tokens": [1, 2], "model": None}], ()),
     "/generate/": ([*INPUTS, {"prompt": "Hi", "history": [["a", "b"]], "stream": True}], REQUEST_NAMES),

@@ -8,6 +8,7 @@ from engine import Settings
 from engine.weights.fetch import prepare
 from engine.weights.quantize import Recipe, choose_group_size, write_awq
 
+from .adapters import write_adapter
 from .models import SMALL, load_small, smol_tokenizer
 
 BARK = "<|woof|>"
@@ -71,3 +72,9 @@ def quantise_briefly(model, folder):
     folder.mkdir()
     write_awq(source, samples, Recipe(1, 2, 32, 2, choose_group_size(source.config)), folder, settings, "cpu")
     return folder
+
+
+def fine_tune(kind, folder):
+    """A DoRA adapter, which a start has to merge, or if `kind` is "quantised" its AWQ checkpoint."""
+    adapter = str(write_adapter(folder / "dora", strength=0.03, use_dora=True))
+    return str(quantise_briefly(adapter, folder / "awq")) if kind == "quantised" else adapter

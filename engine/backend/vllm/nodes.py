@@ -1,8 +1,13 @@
-"""One model across several nodes, in vLLM's own multi-node mode: their addresses, and a check that they agree."""
+"""The nodes of vLLM's own multi-node mode: their addresses, and checks that they agree and live."""
 
 import json
 import os
 import socket
+import sys
+import threading
+import time
+from contextlib import suppress
+from datetime import timedelta
 from typing import Any
 
 import psutil
@@ -14,6 +19,7 @@ from ...weights.fetch import Prepared
 from ...weights.identity import identify
 
 _MASTER_PORT = 29501  # vLLM's default.
+_BEAT_SECONDS, _SILENCE = 1, timedelta(minutes=2)
 # Workers inherit this from their node's Spout.
 _DEPLOYMENT = "NODE_DEPLOYMENT_OF_SPOUT"
 # If these differed between nodes, the workers would hang or give wrong text.
@@ -67,3 +73,21 @@ def check_agreement(deployments: list[Json | None], nodes: int) -> None:
                 f"Node {rank * nodes // len(deployments)} differs from the first in its {', '.join(names)}. "
                 "Give every node the same model and settings."
             )
+
+
+def start_heartbeat(worker: Any) -> None:
+    """End this worker when any other has gone. An idle vLLM would not notice, and would still call itself healthy."""
+    import torch
+
+    group = torch.distributed.new_group(backend="gloo", timeout=_SILENCE)
+
+    def beat() -> None:
+        with suppress(RuntimeError, ValueError):
+            while True:
+                torch.distributed.all_reduce(torch.zeros(1, device="cpu"), group=group)
+                time.sleep(_BEAT_SECONDS)
+        time.sleep(2 * _BEAT_SECONDS)  # In an orderly stop, this worker is ended meanwhile.
+        print("ConnectionError: a worker on another node has gone", file=sys.stderr, flush=True)
+        os._exit(1)
+
+    threading.Thread(target=beat, name="spout-heartbeat", daemon=True).start()

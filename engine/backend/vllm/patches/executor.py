@@ -7,7 +7,7 @@ from typing import Any
 import cloudpickle
 from vllm.v1.executor import Executor
 
-from ..nodes import check_agreement, deployment_of
+from ..nodes import check_agreement, deployment_of, start_heartbeat
 from ..phases import announce
 from ..worker_info import describe_worker
 
@@ -33,6 +33,8 @@ class SpoutExecutor(Executor):
         times = super().compile_or_warm_up_model()
         for hook in self.worker_hooks:
             call_in_workers(self, hook)
+        if self.parallel_config.nnodes > 1:
+            call_in_workers(self, start_heartbeat)
         return times
 
     def execute_model(self, scheduler_output: Any, *arguments: Any, **keywords: Any) -> Any:

@@ -53,7 +53,7 @@ def test_the_key_guards_every_route(serve):
     assert {"/v1/responses", "/v1/messages", "/replicate/v1/predictions"} <= {path for _, path in routes}
     for headers in ({}, {"Authorization": "Bearer wrong", "x-api-key": "wrong"}):
         unguarded = {path for method, path in routes if send(method, path, headers).status_code != 401}
-        assert {path for path in unguarded if not path.startswith("/playground")} == {"/health"}
+        assert {path for path in unguarded if not path.startswith("/playground")} == {"/health", "/ping"}
         assert not any(SMALL in send("GET", path).text for path in unguarded)
     assert not send.calls
 
