@@ -1,4 +1,4 @@
-"""Both Dockerfiles, unchanged, on a stand-in base and with the CPU's vLLM."""
+"""Each Dockerfile, unchanged, on a stand-in base and with the CPU's vLLM."""
 
 import os
 import re
@@ -12,7 +12,7 @@ import pytest
 
 from tests.support import models
 from tests.support.models import CONTINUE, ROOT, SMALL, assert_greedy
-from tests.support.processes import SPOUT, environment, run
+from tests.support.processes import SPOUT, Server, environment, run
 from tests.support.runpod_queue import worker
 
 pytestmark = [pytest.mark.containers, pytest.mark.small_model, pytest.mark.timeout(1800)]
@@ -36,13 +36,17 @@ def image(request, podman, tmp_path_factory):
     else:
         run(*SPOUT, "init", context, "--runpod", env=environment())
         with_the_cpus_vllm(context / "requirements.txt")
+    return build(podman, context, request.param)
+
+
+def build(podman, context, tag, dockerfile="Dockerfile"):
     # As for the launcher, a local folder may hold torch's small CPU build.
     links = [link for link in os.environ.get("PIP_FIND_LINKS", "").split() if os.path.isdir(link)]
     wheels = [f"--volume={link}:{link}:ro" for link in links]
     (context.parent / "pip.conf").write_text(f"[global]\nfind-links = {' '.join(links)}\n")
     wheels.append(f"--volume={context.parent / 'pip.conf'}:/etc/pip.conf:ro")
-    run(*podman, "build", *LIMITS, *wheels, "--tag", request.param, context)
-    return request.param
+    run(*podman, "build", *LIMITS, *wheels, "--file", context / dockerfile, "--tag", tag, context)
+    return tag
 
 
 @pytest.fixture
@@ -79,3 +83,25 @@ def test_the_worker_answers_as_an_ordinary_user_where_it_can(podman, image, volu
         main = psutil.Process(int(run(*podman, "inspect", "--format", "{{.State.Pid}}", "worker")))
         assert {str(process.uids().real) for process in (main, *main.children(recursive=True))} == {user}
         assert ("Running as root" in server.log) == (user == "0")
+
+
+def test_the_server_answers_under_the_manifests_restrictions(podman, volume, tmp_path_factory):
+    context = tmp_path_factory.mktemp("server") / "context"
+    run(*SPOUT, "init", context, "--serve", env=environment())
+    with_the_cpus_vllm(context / "requirements.txt")
+    image = build(podman, context, "server", "Dockerfile.serve")
+    (volume / ".cache").mkdir()
+    (volume / "huggingface-cache").rename(volume / ".cache/huggingface")
+    run("chown", "-R", USER, volume)
+    restricted = [*podman, "run", *LIMITS, "--read-only", "--cap-drop=ALL", "--security-opt=no-new-privileges"]
+    run(*restricted, "--rm", "--entrypoint=python", image, "-c", "import vllm_router.launch_router")
+    command = [*restricted, "--name=server", f"--volume={volume}:/home/spout", "--env=HF_HUB_OFFLINE=1", image]
+    try:
+        with Server("--host=127.0.0.1", "--port=0", command=command) as server:
+            assert server.http.get("/ping").status_code == 200
+            answer = server.http.post("/v1/completions", json={"prompt": "Hi", "max_tokens": 2, "temperature": 0})
+            assert answer.json()["choices"][0]["text"]
+            main = psutil.Process(int(run(*podman, "inspect", "--format", "{{.State.Pid}}", "server")))
+            assert str(main.uids().real) == USER
+    finally:
+        subprocess.run([*podman, "rm", "--force", "server"], capture_output=True)

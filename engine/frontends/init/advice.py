@@ -5,8 +5,9 @@ from dataclasses import dataclass, field
 
 from ...request.types import Json
 from ...weights.architectures import architecture_problem
-from ...weights.shape import positive, text_config
-from ...weights.sizing import GIB, GPUS, Footprint
+from ...weights.bucket.url import as_prefix
+from ...weights.shape import positive
+from ...weights.sizing import GIB, GPUS
 from .deployment import Deployment
 
 
@@ -36,16 +37,20 @@ def advise(deployment: Deployment) -> Advice:
             )
         if source.unread:
             advice.warnings.append(f"{source.name} was not checked, as {source.unread}.")
+    if buckets := [source.name for source in deployment.sources if as_prefix(source.name)]:
+        advice.warnings.append(
+            f"Each cold start downloads {', '.join(buckets)}, and no credentials or endpoint are written into the "
+            "project. Set the bucket's variables where the model runs, or bake the weights in, as README.md shows."
+        )
     if not model.checkpoint:
         advice.warnings.append("If the model takes images or thinks, add those inputs as README.md shows.")
         return advice
     if model.config and (problem := architecture_problem(model.config)):
         code = "auto_map" in model.config and not settings.trust_remote_code
         advice.warnings.append(f"{model.name}: {problem}" + code * " Its own code runs only with --trust-remote-code.")
-    if not (text := text_config(model.config, settings.engine_args.get("hf_overrides"))):
+    if not (footprint := deployment.footprint):
         advice.summary = f"The weights' files take {model.weight_bytes / GIB:.1f} GiB. The context can't be estimated."
         return advice
-    footprint = Footprint(model.checkpoint, text, model.weight_bytes, settings, _draft(deployment))
     advice.summary = (
         f"The weights take about {footprint.weight_bytes / GIB:.1f} GiB on a GPU, "
         f"and the model's own context is {footprint.context:,} tokens."
@@ -76,11 +81,3 @@ def advise(deployment: Deployment) -> Advice:
 
 def listed(defaults: Json) -> str:
     return ", ".join(f"{name} {value:g}" for name, value in defaults.items())
-
-
-def _draft(deployment: Deployment) -> Footprint | None:
-    for source in deployment.sources:  # Adapters have no checkpoint, so a second checkpoint is the draft model's.
-        if source.checkpoint and source is not deployment.model and (text := text_config(source.config)):
-            settings = deployment.settings.model_copy(update={"quantization": None})  # It isn't for the draft model.
-            return Footprint(source.checkpoint, text, source.weight_bytes, settings)
-    return None

@@ -10,7 +10,7 @@ from ...weights.sizing import GIB
 from .advice import Advice, advise
 from .deployment import plan_deployment
 from .folder import Folder
-from .project import COG_FILES, RUNPOD_FILES, project_files
+from .project import COG_FILES, MANIFEST, Hosting, optional_files, project_files
 from .refresh import refresh_project
 from .requirements import VENDOR
 from .upgrade import remove_other_wheels, upgrade_project
@@ -26,10 +26,11 @@ def init(
     force: bool = False,
     upgrade: bool = False,
     refresh: bool = False,
+    serve: bool = False,
 ) -> int:
     """Write a project with these settings into `folder`, or upgrade or refresh the one that is there."""
-    if refresh and (runpod or force or upgrade):
-        raise SetupError("--refresh only copies files. Run --upgrade, --runpod or --force by itself.")
+    if refresh and (runpod or serve or force or upgrade):
+        raise SetupError("--refresh only copies files. Run --upgrade, --runpod, --serve or --force by itself.")
     if upgrade and flags:
         raise SetupError(
             "--upgrade changes only Spout and its pins. To change a setting, edit predict.py. "
@@ -41,11 +42,12 @@ def init(
             for copy in copies:
                 print(f"Copied {copy.source} to {copy.place}.")
         elif upgrade:
-            warnings = _upgrade(Folder(folder), runpod)
+            warnings = _upgrade(Folder(folder), runpod, serve)
         else:
-            advice = _create(flags, Folder(folder), runpod, force)
-            _report(advice, str(folder))
-            warnings = advice.warnings
+            advice, hosting = _create(flags, Folder(folder), runpod, serve, force)
+            _report(advice, hosting, str(folder), serve)
+            warnings = advice.warnings + hosting.start.replicate_warnings()
+            warnings += hosting.start.runpod_warnings() * runpod + hosting.manifest.warnings * serve
     except BrokenPipeError:
         raise
     except OSError as error:
@@ -55,8 +57,8 @@ def init(
     return 0
 
 
-def _upgrade(folder: Folder, runpod: bool) -> list[str]:
-    upgrade = upgrade_project(folder, runpod)
+def _upgrade(folder: Folder, runpod: bool, serve: bool) -> list[str]:
+    upgrade = upgrade_project(folder, runpod, serve)
     if upgrade.changed:
         print(f"Moved the project {upgrade}.\nUpdated {', '.join(upgrade.changed)}.")
     else:
@@ -64,13 +66,19 @@ def _upgrade(folder: Folder, runpod: bool) -> list[str]:
     return upgrade.warnings
 
 
-def _create(flags: Json, folder: Folder, runpod: bool, force: bool) -> Advice:
+def _create(flags: Json, folder: Folder, runpod: bool, serve: bool, force: bool) -> tuple[Advice, Hosting]:
+    if (runpod or serve) and not force and (folder.path / "predict.py").exists():
+        added = " --runpod" * runpod + " --serve" * serve
+        raise SetupError(
+            f"{folder.path} already has a project. To add to it and keep your edits, give only --upgrade{added}. "
+            "To overwrite it, add --force."
+        )
     if not force:  # Refuse now, so that the user doesn't first wait for the Hub.
-        folder.check_free([*COG_FILES, *(RUNPOD_FILES if runpod else ())])
-    deployment = plan_deployment(flags, folder)
-    advice = advise(deployment)
+        folder.check_free([*COG_FILES, *optional_files(runpod, serve)])
+    deployment = plan_deployment(flags, folder, serve)
+    advice, hosting = advise(deployment), Hosting(folder.path.name, deployment)
     wheel, content = make_wheel()
-    texts = project_files(folder.path.name, deployment, advice, wheel, runpod)
+    texts = project_files(hosting, deployment, advice, wheel, runpod, serve)
     try:
         folder.contents = {f"{VENDOR}/{wheel}": content} | {name: text.encode() for name, text in texts.items()}
     except UnicodeEncodeError:
@@ -82,10 +90,10 @@ def _create(flags: Json, folder: Folder, runpod: bool, force: bool) -> Advice:
     folder.write()
     if force:
         remove_other_wheels(folder, wheel)
-    return advice
+    return advice, hosting
 
 
-def _report(advice: Advice, folder: str) -> None:
+def _report(advice: Advice, hosting: Hosting, folder: str, serve: bool) -> None:
     print(f"Wrote a Cog project in {folder}. {advice.summary}".strip())
     if advice.rows:
         print("These are estimates from its config:\n")
@@ -93,4 +101,8 @@ def _report(advice: Advice, folder: str) -> None:
             print(f"  {gpu:<24}{context:>10}{cache:>25}".rstrip())
     for note in filter(None, (advice.saving, advice.sampling)):
         print(f"\n{note}")
+    print(f"\n{hosting.start}\nAllow it {hosting.start.allowed} s, as the project's files and commands do.")
+    if serve:
+        print(f"\nDockerfile.serve runs `spout serve`, and {MANIFEST} puts two replicas behind a router.")
+        print(hosting.manifest)
     print(f"\nTry it without Docker. Its README.md says how to push it.\n\n  cd {shlex.quote(folder)} && spout cog\n")

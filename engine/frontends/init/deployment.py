@@ -6,6 +6,7 @@ import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
+from functools import cached_property
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -19,16 +20,24 @@ from ...weights.fetch import check_draft
 from ...weights.lineage import base_names, check_lineage
 from ...weights.merge import check_alone, check_base
 from ...weights.preview import Preview, preview, preview_other
+from ...weights.shape import text_config
+from ...weights.sizing import Footprint
 from ..cog.package import TEMPLATES
 from .folder import Folder
 
 _BUNDLED_TEMPLATES = {path.stem: path for path in TEMPLATES.glob("*.jinja")}
+_FOR_A_SERVER = ("cors_origins", "public_hosts")
 _LEFT_OUT = {
     "api_key": "it is a secret, and a Cog image can't check a key",
-    **dict.fromkeys(("cors_origins", "public_hosts"), "it is for `spout serve` and `spout cog`, and not for an image"),
+    **dict.fromkeys(_FOR_A_SERVER, "it is for `spout serve` and `spout cog`, and not for a Cog image"),
+    "node_rank": "it differs on each node. Set SPOUT_NODE_RANK there",
     "url": "it is for `spout run` and `spout chat`",
     "cache_dir": "it is outside the project. Name a folder inside it, or set SPOUT_CACHE_DIR where the model runs",
 }
+_LEFT_OUT_OF_A_SERVER = {name: reason for name, reason in _LEFT_OUT.items() if name not in _FOR_A_SERVER} | {
+    "api_key": "it is a secret. README.md shows how to give it to the server"
+}
+_BUCKET_SECRETS = ("AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN", "GOOGLE_SERVICE_ACCOUNT_KEY", "GOOGLE_BEARER_TOKEN")
 # A shorter secret could occur in a setting by chance, and `init` would refuse a harmless value.
 _SHORTEST_SECRET = 8
 
@@ -46,15 +55,35 @@ class Deployment:
     checkpoint_defaults: Json
     warnings: list[str] = field(default_factory=list)
 
+    @property
+    def merges(self) -> bool:
+        """Whether a first start merges an adapter into the model."""
+        return any(source.merge_reason for source in self.sources)
 
-def plan_deployment(flags: Json, folder: Folder) -> Deployment:
+    @cached_property
+    def footprint(self) -> Footprint | None:
+        """`None` if the model's dimensions are unknown."""
+        model, settings = self.model, self.settings
+        if not (model.checkpoint and (text := text_config(model.config, settings.engine_args.get("hf_overrides")))):
+            return None
+        return Footprint(model.checkpoint, text, model.weight_bytes, settings, self._draft_footprint())
+
+    def _draft_footprint(self) -> Footprint | None:
+        for source in self.sources:  # Adapters have no checkpoint, so a second checkpoint is the draft model's.
+            if source.checkpoint and source is not self.model and (text := text_config(source.config)):
+                settings = self.settings.model_copy(update={"quantization": None})  # It isn't for the draft model.
+                return Footprint(source.checkpoint, text, source.weight_bytes, settings)
+        return None
+
+
+def plan_deployment(flags: Json, folder: Folder, serve: bool = False) -> Deployment:
     """Read the models, and tell `folder` which of this machine's files it needs."""
     settings = Settings(**flags)
     if not (settings.model or settings.engine_args.get("model")):
         raise SetupError("Name the project's model with --model: a Hub id like owner/name, or a folder.")
     given = settings.model_dump(mode="json", exclude_unset=True, exclude_none=True, exclude={"defaults"})
     values: Json = {"model": None} | given | {"model": settings.model_name}  # SETTINGS lists the model first.
-    warnings = _leave_out(values, flags, folder)
+    warnings = _leave_out(values, flags, folder, _LEFT_OUT_OF_A_SERVER if serve else _LEFT_OUT)
     if variables := list(filter(os.environ.get, (f"SPOUT_{name.upper()}" for name in [*values, *settings.defaults]))):
         warnings.append(f"These variables are set, and count where no flag was given: {', '.join(variables)}.")
     _refuse_secrets(values | settings.defaults, settings)
@@ -93,11 +122,11 @@ def plan_deployment(flags: Json, folder: Folder) -> Deployment:
     return Deployment(settings, values, model, sources, template, defaults, warnings)
 
 
-def _leave_out(values: Json, flags: Json, folder: Folder) -> list[str]:
+def _leave_out(values: Json, flags: Json, folder: Folder, reasons: dict[str, str]) -> list[str]:
     inside = folder.relative(Path(values["cache_dir"])) if "cache_dir" in values else None
-    dropped = [name for name in _LEFT_OUT if values.pop(name, None) and name in flags]
+    dropped = [name for name in reasons if values.pop(name, None) and name in flags]
     warnings = [
-        f"--{name.replace('_', '-')} is not written into the project, as {_LEFT_OUT[name]}."
+        f"--{name.replace('_', '-')} is not written into the project, as {reasons[name]}."
         for name in dropped
         if not (inside and name == "cache_dir")
     ]
@@ -128,6 +157,7 @@ def _refuse_secrets(values: Json, settings: Settings) -> None:
     from huggingface_hub import get_token
 
     secrets = {"HF_TOKEN": get_token(), "SPOUT_API_KEY": settings.api_key and settings.api_key.get_secret_value()}
+    secrets |= {name: os.environ.get(name) for name in _BUCKET_SECRETS}
     for variable, secret in secrets.items():
         for name, value in values.items():
             if secret and len(secret) >= _SHORTEST_SECRET and json.dumps(secret)[1:-1] in json.dumps(value):

@@ -22,7 +22,7 @@ def python_version(cog_yaml: str) -> str | None:
 
 def merge(name: str, text: str, old: Release | None, new: Release) -> tuple[str, list[str]]:
     """The file's new text, and a warning for each of Spout's changes that the owner's edits prevented."""
-    base, notes = (old or new).files[name], []
+    base, notes = (old or new).files.get(name, new.files[name]), []
     for before in _BEFORE_VERSIONS:
         pattern = re.compile(rf"(?m)^([^#\n]*?({before})){_VERSION}")
         was, now = _version(pattern, old), _version(pattern, new)

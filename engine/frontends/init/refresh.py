@@ -1,6 +1,6 @@
 """`spout init DIR --refresh`: copy local weights or a template again, to where the project's predict.py has them."""
 
-import ast
+import re
 import tempfile
 from contextlib import suppress
 from dataclasses import dataclass
@@ -15,11 +15,21 @@ from ...weights.preview import Preview, preview_other
 from ..cog.inputs import CHECKPOINT_DEFAULTS
 from .advice import listed
 from .deployment import read_template
+from .existing import project_settings, read_deployment
 from .folder import Folder
+from .own_files import read_text
+from .project import DOCKERFILES, MANIFEST
+from .start_time import RUNPOD_VARIABLE, estimate_start
 
 _SOURCES = ("model", "base_model", "speculation", "loras", "template")
 # These decide which of a model's files are loaded, and so which are copied.
 _READING = ("trust_remote_code", "allow_pickle")
+# Where a project has a start's time limit, and how many seconds each unit of it is.
+_TIME_LIMITS = {
+    "README.md": (r"--setup-timeout (\d+)", 1),
+    **dict.fromkeys(DOCKERFILES, (rf"{RUNPOD_VARIABLE}=(\d+)", 1)),
+    MANIFEST: (r"(?s)startupProbe:.*?failureThreshold: (\d+)", 10),
+}
 
 
 @dataclass
@@ -38,7 +48,7 @@ def refresh_project(flags: Json, folder: Folder) -> tuple[list[Copy], list[str]]
             "--refresh needs the files to copy, as in --model ./runs/final, and also takes --loras, --base-model, "
             "--speculation and --template. To change another setting, edit predict.py."
         )
-    project = _project_settings(folder.path / "predict.py")
+    project = project_settings(folder.path / "predict.py")
     settings = Settings(**flags, **{name: project.get(name) for name in _READING})
     copies, warnings = _plan(flags, settings, project, folder), []
     for copy in copies:
@@ -53,27 +63,21 @@ def refresh_project(flags: Json, folder: Folder) -> tuple[list[Copy], list[str]]
             files = found.local_files
         folder.replace(copy.place, copy.source, files)
     folder.write()
-    return copies, warnings
+    return copies, warnings + _outgrown_limits(folder)
 
 
-def _project_settings(path: Path) -> Json:
-    """The literal entries of SETTINGS. The file is not run, as it imports Cog and may do anything."""
-    try:
-        module = ast.parse(path.read_bytes())
-    except FileNotFoundError:
-        raise SetupError(f"{path.parent} is not from `spout init`: it has no predict.py.") from None
-    except (SyntaxError, ValueError) as error:
-        raise SetupError(f"{path} is not valid Python: {error}") from None
-    values: Json = {}
-    for node in module.body:
-        match node:
-            case ast.Assign([ast.Name("SETTINGS")], ast.Dict(keys, items)) | ast.AnnAssign(
-                ast.Name("SETTINGS"), _, ast.Dict(keys, items)
-            ):
-                for key, item in zip(keys, items, strict=True):
-                    with suppress(ValueError, TypeError):
-                        values[ast.literal_eval(key) if key else ""] = ast.literal_eval(item)
-    return values
+def _outgrown_limits(folder: Folder) -> list[str]:
+    """Warn if the new weights would take longer to start than the project's files allow."""
+    limits = {}
+    for name, (pattern, unit) in _TIME_LIMITS.items():
+        with suppress(OSError, SetupError):
+            if match := re.search(pattern, read_text(folder.path / name)):
+                limits[name] = unit * int(match[1])
+    with suppress(SetupError):  # A bad setting in predict.py is no reason to fail once the files are copied.
+        start = estimate_start(read_deployment(folder))
+        if not start.is_guess and (short := [name for name, seconds in limits.items() if seconds < start.seconds]):
+            return [f"{start} Raise the limit in {', '.join(short)} to {start.allowed} s."]
+    return []
 
 
 def _plan(flags: Json, settings: Settings, project: Json, folder: Folder) -> list[Copy]:

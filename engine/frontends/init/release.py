@@ -10,7 +10,7 @@ from typing import Self
 from jinja2.sandbox import SandboxedEnvironment
 
 # The templates of these files may use no variable but `pins`, or a later release couldn't render them.
-BUILD_FILES = ("cog.yaml", "Dockerfile")
+BUILD_FILES = ("cog.yaml", "Dockerfile", "Dockerfile.serve")
 PLUGINS = {"bitsandbytes": "vllm-bnb-plugin", "gguf": "vllm-gguf-plugin"}
 
 
@@ -19,7 +19,7 @@ class Release:
     version: str
     pins: dict[str, str]
     files: dict[str, str]
-    """The text of each of `BUILD_FILES`."""
+    """The text of each of `BUILD_FILES` that this release has."""
 
     @classmethod
     def from_wheel(cls, name: str, content: bytes) -> Self:
@@ -33,6 +33,7 @@ class Release:
             files = {
                 file: templates.from_string(text(f"frontends/init/files/{file}.jinja")).render(pins=pins)
                 for file in BUILD_FILES
+                if f"spout/frontends/init/files/{file}.jinja" in wheel.namelist()
             }
         return cls(name.split("-")[1], pins, files)
 

@@ -8,12 +8,14 @@ from jinja2 import TemplateError
 
 from ...request.errors import SetupError
 from . import requirements
+from .existing import read_deployment
 from .folder import Folder
 from .merge import merge, python_version
 from .own_files import encode_like, read_text
-from .project import RUNPOD_FILES, render
+from .project import DOCKERFILES, MANIFEST, Hosting, optional_files, render
 from .release import BUILD_FILES, Release
 from .requirements import MARKER, VENDOR
+from .start_time import RUNPOD_LIMIT, RUNPOD_VARIABLE, estimate_start
 from .wheel import make_wheel
 
 _REQUIREMENTS = "requirements.txt"
@@ -31,8 +33,8 @@ class Upgrade:
         return f"from {self.old or 'an unknown Spout'} to {self.new}"
 
 
-def upgrade_project(folder: Folder, runpod: bool) -> Upgrade:
-    """With `runpod`, a project that lacks the worker's files gets them."""
+def upgrade_project(folder: Folder, runpod: bool, serve: bool) -> Upgrade:
+    """With `runpod` or `serve`, a project that lacks those files gets them."""
     texts = {name: read_text(path) for name in (_REQUIREMENTS, *BUILD_FILES) if (path := folder.path / name).is_file()}
     if not requirements.has_pins(texts.get(_REQUIREMENTS, "")):
         raise SetupError(f"{folder.path} is not from `spout init`: it has no {_REQUIREMENTS} with: {MARKER}")
@@ -51,8 +53,10 @@ def upgrade_project(folder: Folder, runpod: bool) -> Upgrade:
         for name, text in merged.items()
         if text.rstrip("\n") != texts[name].rstrip("\n")
     }
-    if runpod:
-        folder.contents |= {name: render(name).encode() for name in RUNPOD_FILES if not (folder.path / name).exists()}
+    missing = [name for name in optional_files(runpod, serve) if not (folder.path / name).exists()]
+    folder.contents |= _added_files(folder, missing, upgrade)
+    if "Dockerfile" in texts and RUNPOD_VARIABLE not in texts["Dockerfile"] and (folder.path / "handler.py").exists():
+        upgrade.warnings += _missing_limit(folder)
     # The wheel comes last, so that an interrupted upgrade still finds the old one when it is run again.
     if not (path := folder.path / VENDOR / wheel).is_file() or path.read_bytes() != content:
         folder.contents[f"{VENDOR}/{wheel}"] = content
@@ -60,6 +64,37 @@ def upgrade_project(folder: Folder, runpod: bool) -> Upgrade:
     remove_other_wheels(folder, wheel)
     upgrade.changed = list(folder.contents)
     return upgrade
+
+
+def _added_files(folder: Folder, names: list[str], upgrade: Upgrade) -> dict[str, bytes]:
+    if not {*DOCKERFILES, MANIFEST} & set(names):  # The others don't depend on the model, so the Hub isn't asked.
+        return {name: render(name).encode() for name in names}
+    deployment = read_deployment(folder)
+    hosting = Hosting(folder.path.name, deployment)
+    if (model := deployment.model).unread:
+        upgrade.warnings.append(f"{model.name} was not read, so sizes and time limits are guesses: {model.unread}.")
+    if "Dockerfile" in names:
+        upgrade.warnings += hosting.start.runpod_warnings()
+    if MANIFEST in names:
+        upgrade.warnings += hosting.manifest.warnings
+    contents = {name: text.encode() for name, text in hosting.render(names).items()}
+    if MANIFEST in names and (readme := folder.path / "README.md").is_file():
+        (section,) = hosting.render(["README.serve.md"]).values()
+        if section.partition("\n")[0] not in (text := read_text(readme)):
+            contents["README.md"] = encode_like(readme, f"{text.rstrip()}\n\n{section}")
+    return contents
+
+
+def _missing_limit(folder: Folder) -> list[str]:
+    """Earlier releases gave a RunPod worker no time limit."""
+    with suppress(SetupError):
+        start = estimate_start(read_deployment(folder))
+        if start.allowed > RUNPOD_LIMIT and not start.is_guess:
+            return [
+                f"{start} RunPod gives up after {RUNPOD_LIMIT} s, so set {RUNPOD_VARIABLE}={start.allowed} "
+                "in the endpoint's environment, and as an ENV in Dockerfile."
+            ]
+    return []
 
 
 def _old_release(folder: Folder, text: str) -> Release | None:

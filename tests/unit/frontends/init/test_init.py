@@ -4,7 +4,6 @@ import ast
 import asyncio
 import inspect
 import json
-import logging
 import os
 import re
 import runpy
@@ -36,7 +35,6 @@ from engine.frontends.init.inputs import USUAL, parameter
 from engine.frontends.init.literals import cog_literal, python_literal
 from engine.frontends.init.requirements import PINS_HEADING
 from engine.weights.fetch import prepare
-from tests.support.hub import hub, use_in_this_process
 from tests.support.models import ROOT, SHARED, SMALL, WEATHER, prompt_ids
 from tests.support.thinking import scripted
 
@@ -56,6 +54,8 @@ LLAMA_8B = {
 LLAMA_8B_BYTES = 16_060_522_496
 LAYER = "model.layers.0.self_attn.q_proj"
 built_wheel = cache(wheel.make_wheel)
+
+pytestmark = pytest.mark.usefixtures("surroundings")
 
 
 def checkpoint_files(template="{{ messages }}", **config):
@@ -94,30 +94,6 @@ def load(folder):
 
 def inputs_of(folder):
     return openapi_schema(folder / "predict.py")["components"]["schemas"]["Input"]["properties"]
-
-
-@pytest.fixture(scope="module")
-def server():
-    with hub() as server:
-        yield server
-
-
-@pytest.fixture(autouse=True)
-def surroundings(server, monkeypatch, tmp_path, caplog):
-    """The stand-in Hub, with one model that it lists at Llama 3.1 8B's size, and a wheel that is built only once."""
-    use_in_this_process(server, monkeypatch)
-    server.repos, server.listed_sizes = {"acme/llama": checkpoint_files()}, {"model.safetensors": LLAMA_8B_BYTES}
-    server.asked.clear()
-    monkeypatch.setattr("engine.frontends.init.command.make_wheel", built_wheel)
-    monkeypatch.setattr(logging.getLogger("spout"), "handlers", [caplog.handler])
-    monkeypatch.setattr(logging.getLogger("spout"), "propagate", False)
-    monkeypatch.setattr("engine.frontends.cog.setup.show_progress", lambda: None)
-    monkeypatch.chdir(tmp_path)
-
-
-@pytest.fixture
-def folder(tmp_path):
-    return tmp_path / "My bot"
 
 
 def create(folder, model="acme/llama", runpod=False, force=False, **flags):

@@ -9,11 +9,11 @@ import shutil
 import subprocess
 import sys
 import zipfile
+from unittest.mock import patch
 
 import pytest
 
 from engine.frontends.init import init
-from engine.frontends.init.release import BUILD_FILES
 from tests.support.models import ROOT, prompt_ids
 from tests.support.thinking import scripted
 from tests.unit.frontends.init.test_init import WHEEL, set_up_on
@@ -28,9 +28,10 @@ def upgraded(tmp_path_factory):
     (folder / "vendor").mkdir()
     with zipfile.ZipFile(folder / "vendor/cog_spout-0.1.0-py3-none-any.whl", "w") as wheel:
         wheel.write(SAMPLE / "requirements.txt", "spout/requirements/gpu.txt")
-        for name in BUILD_FILES:
+        for name in ("cog.yaml", "Dockerfile"):
             wheel.write(SAMPLE / name, f"spout/frontends/init/files/{name}.jinja")
-    assert init({}, folder, upgrade=True) == 0
+    with patch("huggingface_hub.constants.HF_HUB_OFFLINE", True):
+        assert init({}, folder, upgrade=True, serve=True) == 0
     return folder
 
 
@@ -47,11 +48,12 @@ def test_its_predictor_answers_with_its_own_defaults(upgraded, monkeypatch):
     assert (call.request.temperature, call.request.max_new_tokens) == (0.2, 9)
 
 
-def test_its_handler_runs_on_the_wheel_that_it_now_lists(upgraded, tmp_path):
-    """`--help` stops `run_worker` before it starts an engine, once handler.py and predict.py have been imported."""
+@pytest.mark.parametrize(("script", "flag"), [("handler.py", "--stream"), ("serve.py", "--port")])
+def test_its_scripts_run_on_the_wheel_that_it_now_lists(upgraded, tmp_path, script, flag):
+    """`--help` stops a script before it starts an engine, once it and predict.py have been imported."""
     assert f"\n./vendor/{WHEEL}\n" in (upgraded / "requirements.txt").read_text()
     shutil.unpack_archive(upgraded / "vendor" / WHEEL, tmp_path, "zip")
     variables = os.environ | {"PYTHONPATH": str(tmp_path)}
-    command = [sys.executable, "handler.py", "--help"]
+    command = [sys.executable, script, "--help"]
     done = subprocess.run(command, cwd=upgraded, env=variables, capture_output=True, text=True)
-    assert done.returncode == 0 and "--stream" in done.stdout, done.stderr
+    assert done.returncode == 0 and flag in done.stdout, done.stderr

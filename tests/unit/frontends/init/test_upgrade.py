@@ -141,7 +141,8 @@ def test_windows_files_keep_their_form(folder, new):
     def windows(text):
         return BOM_UTF8 + text.replace("\n", "\r\n").encode()
 
-    expected = new.files | {"requirements.txt": f"{TOP}{pinned_requirements(WHEEL, new.pins)}emoji\n"}
+    expected = {name: new.files[name] for name in ("cog.yaml", "Dockerfile")}
+    expected["requirements.txt"] = f"{TOP}{pinned_requirements(WHEEL, new.pins)}emoji\n"
     write(folder, {name: windows((folder / name).read_text()) for name in expected})
     append(folder, b"emoji\n")
     assert upgrade(folder).items() >= {name: windows(text) for name, text in expected.items()}.items()
@@ -181,7 +182,7 @@ def test_edits_to_the_build_stay_while_the_rest_moves(folder, new, caplog):
         ],
         "cog.yaml": [('"\n  python_version', '"  # was cuda: 12.8\n  python_version'), ("\n  ", "\n    "), ('"', "'")],
     }
-    expected = dict(new.files)
+    expected = {name: new.files[name] for name in edits}
     for name, pairs in edits.items():
         for old, own in pairs:
             edit(folder / name, old, own)
