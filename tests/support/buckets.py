@@ -10,7 +10,9 @@ import tempfile
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
+from urllib.parse import quote
 
+import httpx
 import pytest
 from filelock import FileLock
 
@@ -33,11 +35,12 @@ _PORTS = [f"{part}.port{kind}" for part in ("master", "volume", "filer", "s3") f
 
 
 class S3:
-    def __init__(self, port, process):
+    def __init__(self, port, filer_port, process):
         import boto3
         from botocore.config import Config
 
         self.port, self.endpoint, self._process = port, f"http://127.0.0.1:{port}", process
+        self._filer = httpx.Client(base_url=f"http://127.0.0.1:{filer_port}", timeout=60, trust_env=False)
         self.variables = ISOLATED | {
             "AWS_ENDPOINT_URL": self.endpoint,
             "AWS_ENDPOINT_URL_S3": self.endpoint,
@@ -52,15 +55,15 @@ class S3:
         )
 
     def upload(self, folder, prefix):
-        """Returns the prefix's URL."""
+        """Returns the prefix's URL. SeaweedFS takes no uploads in its first 15 s, so this can wait that long."""
         for path in filter(Path.is_file, Path(folder).rglob("*")):
             self.client.upload_file(str(path), BUCKET, f"{prefix}/{path.relative_to(folder).as_posix()}")
         return f"s3://{BUCKET}/{prefix}"
 
     def put(self, files, prefix):
-        """The same for names and their bytes."""
+        """The same for names and their bytes. The filer keeps small files itself, and so takes them at once."""
         for name, data in files.items():
-            self.client.put_object(Bucket=BUCKET, Key=f"{prefix}/{name}".lstrip("/"), Body=data)
+            self._filer.put(f"/buckets/{BUCKET}/{quote(prefix)}/{quote(name)}", content=data).raise_for_status()
         return f"s3://{BUCKET}/{prefix}"
 
     def stop(self):
@@ -82,7 +85,7 @@ def seaweed():
         options = ports | {
             **{"dir": folder, "ip": "127.0.0.1", "ip.bind": "127.0.0.1", "master.telemetry": "false"},
             **{"master.peers": "none", "volume.max": 100, "volume.minFreeSpace": "100MiB"},
-            **{"s3": "true", "s3.config": "s3.json", "s3.port.iceberg": 0},
+            **{"s3": "true", "s3.config": "s3.json", "s3.port.iceberg": 0, "filer.saveToFilerLimit": 4_000_000},
             **{"s3.localSocket": f"{folder}/s3.sock", "filer.localSocket": f"{folder}/filer.sock"},
         }
         process = subprocess.Popen(
@@ -94,8 +97,8 @@ def seaweed():
             preexec_fn=partial(die_with_parent, os.getpid()),
         )
         try:
-            server = S3(ports["s3.port"], process)
-            wait_for(partial(_is_writable, server.client), 60, process)
+            server = S3(ports["s3.port"], ports["filer.port"], process)
+            wait_for(partial(_create_bucket, server.client), 60, process)
             yield server
         finally:
             process.kill()
@@ -110,14 +113,11 @@ def free_ports(count):
         return [stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)]
 
 
-def _is_writable(client):
+def _create_bucket(client):
     from botocore.exceptions import BotoCoreError, ClientError
 
     with suppress(BotoCoreError, ClientError):
-        client.create_bucket(Bucket=BUCKET)
-    with suppress(BotoCoreError, ClientError):
-        client.put_object(Bucket=BUCKET, Key="probe", Body=bytes(4096))
-        return client.delete_object(Bucket=BUCKET, Key="probe")
+        return client.create_bucket(Bucket=BUCKET)
     return None
 
 
