@@ -47,7 +47,7 @@ class Reader:
             {"key": self.prefix.key(name), "path": str(path)} | self.objects[name]._asdict()
             for name, path in paths.items()
         ]
-        self._ask({"files": files}, _Progress(sum(file["size"] for file in files)).add)
+        self._ask({"files": files}, _Progress(sum(self.objects[name].size for name in paths)).add)
 
     def check_unchanged(self, names: list[str]) -> None:
         """A bucket has no commits. Files that were listed halfway through an upload belong to two different models."""

@@ -11,6 +11,7 @@ from cryptography.hazmat.primitives.asymmetric import rsa
 from engine import Settings, SetupError
 from engine.weights.bucket.endpoint import endpoint
 from engine.weights.bucket.reader import reading
+from engine.weights.bucket.stores import Stores
 from engine.weights.bucket.url import as_prefix
 from engine.weights.fetch import prepare
 from tests.support.buckets import KEY_ID, SECRET
@@ -133,3 +134,10 @@ def test_a_google_machines_account_and_the_emulators_variable(store, monkeypatch
     monkeypatch.delenv("GOOGLE_BASE_URL")
     monkeypatch.setenv("STORAGE_EMULATOR_HOST", f"127.0.0.1:{store.server_port}")
     assert headers_sent(store, "gs")["Authorization"] == f"Bearer {GOOGLE_TOKEN}"
+
+
+@pytest.mark.parametrize(("url", "region"), [("", "eu-west-1"), ("https://account.r2.cloudflarestorage.com", "auto")])
+def test_r2_gets_its_own_region_whatever_is_set_for_aws(store, monkeypatch, url, region):
+    monkeypatch.setenv("AWS_ENDPOINT_URL", url)
+    monkeypatch.setenv("AWS_REGION", "eu-west-1")
+    assert Stores(as_prefix("s3://models/run")).open({}, {}).config["region"] == region  # It sends no request.

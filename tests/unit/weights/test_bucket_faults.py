@@ -58,7 +58,10 @@ def test_ranges_of_several_files_are_under_way_together_and_join_up(store, tmp_p
 
 
 def test_dropped_connections_and_busy_answers_are_retried(store, settings):
-    store.faults = {"list-type": ["drop", (503, "")], SHARDS[1]: ["drop", "cut", (503, "<Code>SlowDown</Code>"), "cut"]}
+    store.faults = {
+        "list-type": ["drop", (429, ""), (408, "")],
+        SHARDS[1]: ["drop", "cut", (503, "<Code>SlowDown</Code>"), "cut"],
+    }
     assert files_of(prepare(settings).folder) == model_files()
     assert not any(store.faults.values())
 
