@@ -4,9 +4,10 @@ import json
 import mimetypes
 import re
 from base64 import b64encode
+from collections.abc import AsyncIterator
 from dataclasses import fields
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
 from ...request.errors import ContextLengthError, RequestError, SetupError, SpoutError
@@ -15,6 +16,9 @@ from ...request.limits import MAX_IMAGE_BYTES, check_image_bytes
 from ...request.messages import ToolCall
 from ...request.outputs import Chunk, Summary, TokenLogprob, ToolCallDelta
 from ...request.types import Json
+
+if TYPE_CHECKING:
+    from aiohttp import ClientResponse
 
 # People paste the address that another client, or their browser, was given.
 _ROUTE = re.compile(r"(/v1(/chat/completions|/completions|/models)?|/generate|/playground|/docs|/health)$")
@@ -64,6 +68,18 @@ def _image_url(image: ImageSource, number: int) -> str:
             raise RequestError("images", f"image {number} can't be read from {image!s}: {error.strerror}") from None
     check_image_bytes(len(image))
     return f"data:{kind or ''};base64,{b64encode(image).decode()}"
+
+
+async def read_events(response: "ClientResponse") -> AsyncIterator[Any]:
+    """aiohttp's own `readline` has a limit that a prompt's log-probabilities would pass."""
+    unfinished = bytearray()
+    async for part in response.content.iter_any():
+        unfinished += part
+        if b"\n" in part:
+            *lines, unfinished = unfinished.split(b"\n")
+            for line in lines:
+                if line.startswith(b"data:"):
+                    yield json.loads(line[5:])
 
 
 def read_chunk(event: Json) -> Chunk:

@@ -270,7 +270,7 @@ def test_bad_addresses(typed):
 
 
 def test_a_server_that_is_down_or_still_loading(command, monkeypatch):
-    monkeypatch.setattr("engine.frontends.remote.engine.CONNECT_SECONDS", 0.2)
+    monkeypatch.setattr("engine.frontends.remote.server.CONNECT_SECONDS", 0.2)
     with socket.socket() as port:
         port.bind(("127.0.0.1", 0))
         url = f"127.0.0.1:{port.getsockname()[1]}"
@@ -314,7 +314,7 @@ def test_a_server_that_is_not_spout(command, reply, message):
     ],
 )
 def test_an_answer_that_breaks_off(command, reply, shown, message):
-    with other_server(lambda _, path: http("200 OK", ROOT_PAGE) if path == "/" else reply) as url:
+    with other_server(lambda _, path: http("200 OK", ROOT_PAGE) if path in ("/", "/readiness") else reply) as url:
         status, out, err = command("run", "Hi", "--url", url, *([] if reply else ["--stall-timeout", 0.2]))
     assert (status, out) == (1, shown) and message in err and len(err.strip().splitlines()) == 1
 
@@ -323,7 +323,7 @@ def test_a_long_wait_on_a_healthy_server_is_no_stall(url, backend):
     hold(backend)
     with open_engine(Settings(url=url, stall_timeout=2)) as engine:
         wait_for((stream := engine.stream("Hi")).poll)
-        with patch.object(engine, "_health", wraps=engine._health) as health:
+        with patch.object(engine._server, "health", wraps=engine._server.health) as health:
             wait_for(lambda: health.call_count == 2, 20)
         assert stream.poll() is None
 
