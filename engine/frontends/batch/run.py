@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TextIO
+from typing import TYPE_CHECKING, TextIO, cast
 from urllib.parse import urlsplit
 
 from tqdm import tqdm
@@ -26,9 +26,13 @@ from .endings import is_cut
 from .journal import Journal, writing
 from .lines import Line, LineReader, say
 from .outputs import Encoder, encoder_for
+from .pipe import Pipe
 from .resume import check_identity, resume
 from .runner import Stopped, StopSignals, Streamer, answer_lines
 from .served import from_engine
+
+if TYPE_CHECKING:
+    from ..remote.engine import RemoteEngine
 
 _OpenEngine = Callable[[Settings], AbstractContextManager[Streamer]]
 # The settings that decide the answers. The others may change between runs, as after running out of memory.
@@ -77,6 +81,7 @@ class _Batch:
         self._open_engine = open_engine
         self._settings, self._reader, self._file, self._name = settings, reader, file, name
         self._start = file.tell() if file.seekable() else None
+        self._pipe = None if file.seekable() else Pipe(file)
         self._total = None if self._start is None else sum(1 for _ in self._rows())
         if self._total == 0:
             raise RequestError("batch", f"{name} is empty")
@@ -108,7 +113,7 @@ class _Batch:
     def _rows(self) -> Iterator[Row]:
         if self._start is not None:
             self._file.seek(self._start)
-        return self._reader.rows(self._file, self._name)
+        return self._reader.rows(self._pipe.file if self._pipe else self._file, self._name)
 
     def _run(
         self, rows: Callable[[], Iterator[Row]], write: Callable[[Row, Json], None], journal: Journal | None = None
@@ -123,9 +128,14 @@ class _Batch:
                 self._reader.use(served := from_engine(engine))
                 if journal:
                     check_identity(journal, served.identity)
+                if self._settings.url:
+                    cast("RemoteEngine", engine).begin_batch(served.identity)
+                arriving = stack.enter_context(closing(self._pipe.arriving(rows()))) if self._pipe else rows()
+                unanswered = (read(row) if row else None for row in arriving)
                 signals = StopSignals()
                 stack.enter_context(signals.caught())  # Only now, so that vLLM's forked core doesn't inherit them.
-                lines = stack.enter_context(closing(answer_lines(engine, served.name, lines, not journal, signals)))
+                lines = answer_lines(engine, served.name, unanswered, not journal, signals)
+                stack.enter_context(closing(lines))
             elif journal and "identity" in journal.run and (identity := self._identity_without_loading()):
                 check_identity(journal, identity)
             interval = 0.1 if sys.stderr.isatty() else 10  # In a log file, frequent redraws would pile up.

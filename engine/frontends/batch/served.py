@@ -51,3 +51,8 @@ def from_engine(engine: Any) -> Served:
         merge_fields(engine.v1_defaults, {"max_new_tokens": base.get("default_max_tokens")}),
         {"model": engine.model_name} | base.get("identity", {}),
     )
+
+
+def concurrency(engine: Any) -> int:
+    """How many requests keep the engine busy. Behind a router, it changes as replicas come and go."""
+    return int(engine.concurrency if engine.settings.url else engine.settings.max_concurrency)
