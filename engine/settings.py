@@ -13,6 +13,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field, SecretStr, ValidationError, field_validator
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
+from .request.bucket_url import checked_prefix
 from .request.defaults import DEFAULTABLE, check_defaults, from_text, merge_fields
 from .request.errors import RequestError, SetupError
 from .request.fields import ALIASES, Request
@@ -69,7 +70,7 @@ class Settings(BaseSettings):
 
     model_config = SettingsConfigDict(env_prefix="SPOUT_", env_ignore_empty=True, frozen=True, allow_inf_nan=False)
 
-    model: Source = Field(None, description="A Hub id or a folder.")
+    model: Source = Field(None, description="A Hub id, a folder, or an s3:// or gs:// prefix.")
     revision: str | None = Field(None, description="A branch, tag or commit on the Hub.")
     dtype: str | None = Field(None, description="float32, float16 or bfloat16.")
     quantization: str | None = Field(None, description="8bit, or one of vLLM's methods.")
@@ -82,7 +83,7 @@ class Settings(BaseSettings):
     speculation: Source = Field(None, description="Speculative decoding: auto, ngram, a draft model, or off.")
     base_model: Source = Field(None, description="The base, if the model is an adapter that needs another.")
     loras: Annotated[dict[Name, Name], NoDecode, BeforeValidator(_from_json)] = Field(
-        {}, description="LoRA adapters: a JSON object of names and their folders or Hub ids."
+        {}, description="LoRA adapters: a JSON object of names and their folders, buckets or Hub ids."
     )
     lora_sources: Names = Field([], description="Patterns of the Hub ids that a caller may name as lora.")
     allowed_hosts: Names = Field([], description="Hosts that callers' URLs may point to.")
@@ -116,6 +117,16 @@ class Settings(BaseSettings):
             raise SetupError(
                 f"SPOUT_{str(first['loc'][0]).upper()}: {first['msg'].removeprefix('Value error, ')}"
             ) from None
+        self._check_urls()
+
+    def _check_urls(self) -> None:
+        """A URL may hold a secret, so it is refused before anything can print it."""
+        if checked_prefix(str(self.engine_args.get("model") or self.model)) and self.model_revision:
+            raise SetupError("SPOUT_REVISION is set, but a bucket has no revisions. Name the prefix in full instead.")
+        checked_prefix(self.base_model or "", "SPOUT_BASE_MODEL")
+        checked_prefix(self.draft_model or "", "SPOUT_SPECULATION")
+        for source in self.loras.values():
+            checked_prefix(source, "An entry of SPOUT_LORAS")
 
     @field_validator("speculation")
     @classmethod

@@ -21,6 +21,10 @@ _CACHE_VARIABLES = (
     *("HF_HOME", "HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE", "HF_XET_CACHE", "XDG_CACHE_HOME", "VLLM_CACHE_ROOT"),
     *("TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "FLASHINFER_WORKSPACE_BASE", "CUDA_CACHE_PATH"),
 )
+_SECRET_FILES = (
+    *("HF_TOKEN_PATH", "GOOGLE_APPLICATION_CREDENTIALS"),
+    *("AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE", "AWS_WEB_IDENTITY_TOKEN_FILE"),
+)
 _PATH_SETTINGS = {"model", "base_model", "speculation", "template", "loras", "engine_args"}
 
 
@@ -95,7 +99,10 @@ def _needs(settings: Settings) -> Iterator[tuple[Path, int]]:
         else:
             yield _need(next(folder for folder in cache.absolute().parents if folder.exists()), written=True)
     yield Path(sys.executable), os.R_OK
-    for source in _paths([settings.model_dump(include=_PATH_SETTINGS), os.environ.get("HF_TOKEN_PATH")]):
+    sources, secrets = settings.model_dump(include=_PATH_SETTINGS), list(map(os.environ.get, _SECRET_FILES))
+    if "://" in str(sources):
+        secrets += ["~/.aws", "~/.config/gcloud"]
+    for source in _paths([sources, secrets]):
         yield from _tree(source, written=False)
     for device in Path("/dev").glob("nvidia*"):
         if device.is_char_device():

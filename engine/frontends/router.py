@@ -22,7 +22,6 @@ _DEFAULTS: Json = {
     "health_failure_threshold": 1,
     "health_success_threshold": 1,
     "worker_startup_check_interval": 1,
-    "worker_startup_timeout_secs": 3600,
     # A retry can choose the same dead replica, so the retries must outlast the health check that finds it.
     "retry_max_retries": 6,
     "retry_initial_backoff_ms": 200,
@@ -45,6 +44,8 @@ def route(settings: Settings, host: str, port: int, flags: list[str]) -> int:
     # All requests share the system prompt. By default the router would fill one replica before it used the next.
     parser.set_defaults(**_DEFAULTS, balance_abs_threshold=max(1, settings.max_concurrency // 8))
     parser.set_defaults(log_level="info" if settings.verbose else "error")
+    # Listed replicas may still be loading. One that is discovered is ready, and waiting for it would hold up the next.
+    parser.set_defaults(worker_startup_timeout_secs=30 if "--service-discovery" in flags else 3600)
     arguments = RouterArgs.from_cli_args(parser.parse_args(flags))
     if not arguments.worker_urls and not arguments.service_discovery:
         raise SetupError("Name the replicas with --worker-urls URL URL, or find them with --service-discovery.")

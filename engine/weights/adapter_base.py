@@ -6,9 +6,9 @@ from pathlib import Path
 
 from safetensors import safe_open
 
+from ..request.bucket_url import printable
 from ..request.errors import SetupError
 from .adapters import EMBEDDINGS, MERGE, Adapter, AdapterError, LoraModule, NeedsMerge, added_tokens
-from .bucket.url import printable
 from .formats import Checkpoint, read_json
 from .lineage import names_match
 from .tensors import Tensor, read_headers

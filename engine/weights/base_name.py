@@ -5,9 +5,9 @@ import os
 import re
 from pathlib import Path
 
+from ..request.bucket_url import is_url
 from ..request.types import Json
 from .adapters import CONFIG
-from .bucket.url import is_url
 from .formats import read_json
 
 log = logging.getLogger("spout")

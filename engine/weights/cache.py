@@ -6,11 +6,11 @@ from collections.abc import Collection, Iterator
 from contextlib import suppress
 from pathlib import Path
 
+from ..request.bucket_url import as_prefix
 from ..request.errors import SetupError
 from ..settings import Settings
 from .adapters import WEIGHTS, is_adapter
 from .bucket.copies import cached_snapshot
-from .bucket.url import as_prefix
 from .formats import inspect
 
 _TOKENIZERS = (

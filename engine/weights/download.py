@@ -8,12 +8,12 @@ from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
+from ..request.bucket_url import as_prefix
 from ..request.errors import SetupError
 from ..settings import Device, Settings
 from .adapters import WEIGHTS, AdapterError, check_files, is_adapter, read_config, read_peft_config
 from .bucket.copies import download_snapshot
 from .bucket.reader import reading
-from .bucket.url import as_prefix
 from .cache import note_missing_tokenizer, remove_dead_downloads
 from .formats import INDEXES, check_runnable, may_be_weights, read_json, read_quantization, weight_files
 from .hub import cause_of, check_offered, list_repository, with_retries

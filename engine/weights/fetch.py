@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from ..request.bucket_url import checked_prefix
 from ..request.errors import SetupError
 from ..request.types import Json
 from ..settings import Device, Settings
@@ -24,13 +25,12 @@ from .adapters import (
 )
 from .baking import make_baked_files_readable
 from .base_name import usable_base
-from .bucket.url import checked_prefix
 from .cache import (
     cache_roots,
     has_tokenizer,
     holds_adapter,
 )
-from .fetcher import Fetcher, check_sources, settings_for
+from .fetcher import Fetcher, settings_for
 from .formats import Checkpoint, inspect
 from .generation_config import read_sampling_defaults
 from .hub import configure_hub
@@ -82,7 +82,6 @@ def prepare(
     If the model is an adapter, it is merged where vLLM can't apply it, and with `merge` in any case.
     `while_downloading` is called just before a model's weights are downloaded, with the folder of its small files.
     """
-    check_sources(settings)
     configure_hub()
     # `spout fetch` must fill the configured cache, so it fails on a read-only one instead of using the spare.
     roots = [settings.hub_cache] if refresh else cache_roots(settings.hub_cache)

@@ -5,12 +5,12 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from ..request.bucket_url import as_prefix, checked_prefix, is_url, printable
 from ..request.errors import SetupError
 from ..settings import Device, Settings
 from .base_name import named_base, usable_base
 from .bucket import copies
 from .bucket.failures import BucketError
-from .bucket.url import as_prefix, checked_prefix, is_url, printable
 from .cache import (
     cached_folder,
     cached_tokenizer,
@@ -132,16 +132,6 @@ class Fetcher:
 
 def _differs(key: str, one: Checkpoint, other: Checkpoint) -> bool:
     return repr(one.config.get(key)) != repr(other.config.get(key))
-
-
-def check_sources(settings: Settings) -> None:
-    """Refuse a URL that may hold a secret. Call it before a model's name is printed or written anywhere."""
-    if checked_prefix(settings.model_name) and settings.model_revision:
-        raise SetupError("SPOUT_REVISION is set, but a bucket has no revisions. Unset it, and name the prefix in full.")
-    checked_prefix(settings.base_model or "", "SPOUT_BASE_MODEL")
-    checked_prefix(settings.draft_model or "", "SPOUT_SPECULATION")
-    for source in settings.loras.values():
-        checked_prefix(source, "An entry of SPOUT_LORAS")
 
 
 def settings_for(settings: Settings, source: str, revision: str | None = None) -> Settings:

@@ -7,11 +7,11 @@ from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
+from ..request.bucket_url import as_prefix, is_url, printable
 from ..request.errors import SetupError
 from ..request.types import Json
 from ..settings import Settings
 from .adapters import AdapterError, PeftConfig
-from .bucket.url import as_prefix, is_url, printable
 from .cache import cached_folder
 from .derived import RECORD
 from .formats import Checkpoint, inspect, read_json

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
+from ..request.bucket_url import Prefix, as_prefix
 from ..request.errors import SetupError
 from ..request.types import Json
 from ..settings import Settings
@@ -24,11 +25,10 @@ from .adapters import (
 )
 from .bucket.failures import BucketError, Unreachable
 from .bucket.reader import reading
-from .bucket.url import Prefix, as_prefix
 from .cache import cached_folder
 from .derived import RECORD
 from .download import is_small_file
-from .fetcher import check_sources, settings_for
+from .fetcher import settings_for
 from .formats import INDEXES, Checkpoint, check_runnable, inspect, read_json, read_quantization, weight_files
 from .generation_config import GENERATION_CONFIG, read_sampling_defaults
 from .hub import cause_of, check_offered, configure_hub, list_repository, with_retries
@@ -67,7 +67,6 @@ class Preview:
 
 def preview(settings: Settings, scratch: Path, as_adapter: bool = False) -> Preview:
     """Raise `SetupError` for what no GPU could run. Downloaded files go into the new folder `scratch`."""
-    check_sources(settings)
     name = settings.model_name
     if prefix := as_prefix(name):
         return _from_bucket(settings, prefix, scratch, as_adapter)

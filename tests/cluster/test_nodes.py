@@ -39,6 +39,14 @@ from vllm.platforms.cpu import CpuPlatform
 
 class Platform(CpuPlatform):
     ray_device_key = "GPU"
+
+    @classmethod
+    def get_device_communicator_cls(cls):
+        from vllm.distributed.device_communicators.cpu_communicator import CpuCommunicator
+
+        # Under Ray, it would take the nodes to share their memory.
+        CpuCommunicator._all_group_ranks_share_shm_group_name = lambda _: False
+        return super().get_device_communicator_cls()
 """
 
 

@@ -1,6 +1,7 @@
 """The nodes of vLLM's own multi-node mode: their addresses, and checks that they agree and live."""
 
 import json
+import multiprocessing
 import os
 import socket
 import sys
@@ -76,14 +77,15 @@ def check_agreement(deployments: list[Json | None], nodes: int) -> None:
 
 
 def start_heartbeat(worker: Any) -> None:
-    """End this worker when any other has gone. An idle vLLM would not notice, and would still call itself healthy."""
+    """End this worker when its parent or another worker has gone. An idle vLLM would go on, and say it was healthy."""
     import torch
 
     group = torch.distributed.new_group(backend="gloo", timeout=_SILENCE)
+    parent = multiprocessing.parent_process()
 
     def beat() -> None:
         with suppress(RuntimeError, ValueError):
-            while True:
+            while not parent or parent.is_alive():
                 torch.distributed.all_reduce(torch.zeros(1, device="cpu"), group=group)
                 time.sleep(_BEAT_SECONDS)
         time.sleep(2 * _BEAT_SECONDS)  # In an orderly stop, this worker is ended meanwhile.

@@ -117,10 +117,11 @@ class Startup:
 
     def _fetch(self, device: Device) -> Prepared:
         """During a download, another thread does all the work that needs no weights."""
+        settings = self._settings
         with ThreadPoolExecutor(1, "spout-start") as background:
-            background.submit(reuse_compiled, self._settings.hub_cache)
-            rehearsing = partial(background.submit, _rehearse, self._settings, device)
-            return prepare(self._settings, device, while_downloading=rehearsing)
+            background.submit(reuse_compiled, settings.hub_cache)
+            rehearse = partial(_rehearse, settings, device)
+            return prepare(settings, device, while_downloading=lambda folder: background.submit(rehearse, folder))
 
     async def _launch(
         self,

@@ -8,9 +8,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from ...request.bucket_url import as_prefix
 from ...request.types import Json
 from ...settings import Settings
-from ...weights.bucket.url import as_prefix
 
 HIDDEN = "(hidden)"
 # Numbers and switches are shown. Text is shown only for these settings and engine arguments, and only if it is a name.

@@ -3,9 +3,9 @@
 import shlex
 from dataclasses import dataclass, field
 
+from ...request.bucket_url import as_prefix
 from ...request.types import Json
 from ...weights.architectures import architecture_problem
-from ...weights.bucket.url import as_prefix
 from ...weights.shape import positive
 from ...weights.sizing import GIB, GPUS
 from .deployment import Deployment

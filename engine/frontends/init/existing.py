@@ -4,10 +4,10 @@ import ast
 from contextlib import chdir, suppress
 from pathlib import Path
 
+from ...request.bucket_url import printable
 from ...request.errors import SetupError
 from ...request.types import Json
 from ...settings import Settings
-from ...weights.bucket.url import printable
 from ...weights.preview import Preview
 from .deployment import Deployment, plan_deployment
 from .folder import Folder

@@ -9,9 +9,9 @@ from typing import Any
 
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
+from ...request.bucket_url import as_prefix
 from ...request.defaults import merge_defaults
 from ...request.types import Json
-from ...weights.bucket.url import as_prefix
 from ..cog.inputs import CHECKPOINT_DEFAULTS, INPUTS
 from ..cog.package import GPU_REQUIREMENTS
 from .advice import Advice

@@ -11,11 +11,11 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
+from ...request.bucket_url import Prefix
 from ...request.errors import SetupError
 from ..baking import is_baked
 from .endpoint import endpoint, variable
 from .reader import Reader
-from .url import Prefix
 
 log = logging.getLogger("spout")
 

@@ -7,10 +7,10 @@ quote a file of credentials. So only a status, an error code or the name of an e
 import os
 import re
 
+from ...request.bucket_url import Prefix
 from ...request.errors import SetupError
 from ...request.types import Json
 from .endpoint import endpoint
-from .url import Prefix
 
 _STATUS = re.compile(r"status code: (\d{3})")
 _CODE = re.compile(r"<Code>([A-Z][a-z][A-Za-z]{1,50})</Code>")

@@ -12,10 +12,10 @@ from dataclasses import astuple
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from ...request.bucket_url import Prefix
 from ...request.types import Json
 from .endpoint import endpoint
 from .failures import BucketError, explain
-from .url import Prefix
 
 log = logging.getLogger("spout")
 

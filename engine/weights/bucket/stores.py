@@ -17,9 +17,9 @@ from urllib.parse import urlsplit
 
 from obstore.store import GCSStore, S3Store
 
+from ...request.bucket_url import Prefix
 from ...request.types import Json
 from .endpoint import aws_profile, endpoint, variable
-from .url import Prefix
 
 Store = S3Store | GCSStore
 

@@ -13,12 +13,12 @@ from datetime import timedelta
 
 from obstore.exceptions import GenericError
 
+from ...request.bucket_url import Prefix
 from ...request.types import Json
 from ...runtime.processes import die_with_parent
 from .failures import classify
 from .stores import Stores
 from .transfer import Transfer
-from .url import Prefix
 
 _TEMPLATES = "additional_chat_templates"
 _LISTING_SECONDS = 120

@@ -167,3 +167,12 @@ def test_each_image_has_the_user_and_files_that_it_can_read(text):
     assert re.search(rf"useradd --create-home .* (\w+)\nENV {VARIABLE}=\1\n", text)
     copies = re.findall(r"(?m)^COPY .*", text.partition("pip install")[2])
     assert copies and all(re.search("--chmod=(755|644) ", line) for line in copies)
+
+
+@as_root
+def test_a_buckets_credentials_that_only_root_can_read_keep_the_worker_root(top, user, monkeypatch):
+    os.chown(top / "volume", user.pw_uid, -1)
+    monkeypatch.setenv("HOME", str(top))
+    profiles = make(top / ".aws", 0o700)
+    assert obstacle(Settings(), user) is None
+    assert obstacle(Settings(model="s3://models/rex"), user) == f"can't read {profiles}"

@@ -9,10 +9,10 @@ from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import rsa
 
 from engine import Settings, SetupError
+from engine.request.bucket_url import as_prefix
 from engine.weights.bucket.endpoint import endpoint
 from engine.weights.bucket.reader import reading
 from engine.weights.bucket.stores import Stores
-from engine.weights.bucket.url import as_prefix
 from engine.weights.fetch import prepare
 from tests.support.buckets import KEY_ID, SECRET
 from tests.support.repositories import SHARDS, model_files, write_files

@@ -13,8 +13,8 @@ import psutil
 import pytest
 
 from engine import Settings, SetupError
+from engine.request.bucket_url import as_prefix
 from engine.weights.bucket.reader import reading
-from engine.weights.bucket.url import as_prefix
 from engine.weights.fetch import prepare
 from engine.weights.preview import preview
 from tests.support.buckets import ISOLATED

@@ -1,7 +1,6 @@
 """Which names are buckets, and who may name one."""
 
 import asyncio
-import json
 from urllib.parse import quote
 
 import pytest
@@ -10,12 +9,11 @@ from hypothesis import strategies as st
 
 from engine import RequestError, Settings, SetupError
 from engine.frontends.cli.shareable import Shareable
+from engine.request.bucket_url import Prefix, as_prefix, checked_prefix
 from engine.weights.adapter_store import AdapterStore
 from engine.weights.bucket.copies import repository
-from engine.weights.bucket.url import Prefix, as_prefix, checked_prefix
 from engine.weights.fetch import prepare, settings_for
 from engine.weights.lineage import names_match
-from engine.weights.preview import preview
 from tests.support.buckets import KEY_ID, SECRET
 from tests.support.repositories import adapter_files, model_files, write_files
 
@@ -48,12 +46,9 @@ def test_a_malformed_url_is_refused(url):
 @pytest.mark.parametrize("url", WITH_SECRETS)
 @pytest.mark.parametrize("setting", ["model", "base_model", "speculation", "loras"])
 def test_a_url_with_a_secret_is_refused_and_not_repeated(tmp_path, url, setting):
-    settings = Settings(**{"model": tmp_path, setting: {"one": url} if setting == "loras" else url})
-    for use in (prepare, lambda settings: preview(settings, tmp_path / "scratch")):
-        with pytest.raises(SetupError, match=f"SPOUT_{setting.upper()} is a URL") as refusal:
-            use(settings)
-        shown = str(refusal.value) + json.dumps(Shareable(settings).settings)
-        assert KEY_ID not in shown and SECRET[-8:] not in shown
+    with pytest.raises(SetupError, match=f"SPOUT_{setting.upper()} is a URL") as refusal:
+        Settings(**{"model": tmp_path, setting: {"one": url} if setting == "loras" else url})
+    assert KEY_ID not in str(refusal.value) and SECRET[-8:] not in str(refusal.value)
 
 
 @pytest.mark.parametrize("as_model", [True, False])

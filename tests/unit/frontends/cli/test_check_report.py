@@ -20,7 +20,7 @@ PRIVATE = {
     "served_name": "hush-product",
     "loras": {"hush-customer": "hush/adapter"},
     "allowed_hosts": ["hush.example"],
-    "speculation": "s3://user:hush@bucket/draft",
+    "speculation": "s3://bucket/draft",
     "engine_args": {"hf_token": "hush-token", "model_loader_extra_config": {"key": "hush-nested"}, "max_loras": 3},
 }
 

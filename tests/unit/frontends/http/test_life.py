@@ -1,6 +1,5 @@
 """What a load balancer sees as `spout serve` starts and stops, and `spout router` before it, on scripted tokens."""
 
-import json
 import signal
 import socket
 import subprocess
@@ -54,10 +53,8 @@ def test_there_is_no_delay_where_no_load_balancer_needs_it(number, probed):
 class TestBehindTheRouter:
     @pytest.fixture(scope="class")
     def cluster(self):
-        defaults = json.dumps({"logprobs": 0})
-        with replica(command=SCRIPTED, shutdown_delay=900, shutdown_grace=900, defaults=defaults) as one:
-            with router([one]) as front:
-                yield one, front
+        with replica(command=SCRIPTED, shutdown_delay=900, shutdown_grace=900) as one, router([one]) as front:
+            yield one, front
 
     @pytest.mark.parametrize("path", ["/v1/chat/completions", "/v1/messages", "/generate/", "/add_worker?url=x"])
     def test_no_route_is_open_without_the_key(self, cluster, path):

@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 
-from ...request.errors import SetupError
+from .errors import SetupError
 
 _ANY_URL = re.compile(r"\s*[a-z][\w+.-]*://", re.IGNORECASE)
 _BUCKET_URL = re.compile(r"(s3|gs)://(\w[\w.-]*)(?:/([^?\x00-\x1f\x7f]*))?", re.IGNORECASE | re.ASCII)
