@@ -79,7 +79,7 @@ async def read_events(response: "ClientResponse") -> AsyncIterator[Any]:
             *lines, unfinished = unfinished.split(b"\n")
             for line in lines:
                 if line.startswith(b"data:"):
-                    yield json.loads(line[5:])
+                    yield json.loads(line[5:].decode())
 
 
 def read_chunk(event: Json) -> Chunk:
