@@ -6,6 +6,8 @@ import threading
 
 # A process waits this long before it exits, or callers would see a closed connection and not the error or the 503.
 EXIT_DELAY_SECONDS = 2
+# `--url` reads this as a reason to try another replica.
+SHUTTING_DOWN = "The server is shutting down."
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
 
 

@@ -24,7 +24,6 @@ from engine.frontends.data.exact_json import dump_exact
 from engine.frontends.http.replicate.headers import MAX_WAIT_SECONDS, seconds_to_wait
 from engine.frontends.http.replicate.submission import Envelope
 from engine.frontends.http.replicate.webhooks import Webhooks
-from engine.frontends.remote import engine as remote
 from engine.frontends.remote import wire
 from engine.prompt.images import load_images
 from engine.request.defaults import DEFAULTABLE, JSON_FIELDS, STRING_LISTS, from_text
@@ -174,7 +173,7 @@ def test_fuzz_chunks_come_back_from_events_however_those_are_cut(data, chunks, n
 
     async def read():
         response = SimpleNamespace(content=SimpleNamespace(iter_any=arriving))
-        return [wire.read_chunk(event) async for event in remote._events(response)]
+        return [wire.read_chunk(event) async for event in wire.read_events(response)]
 
     assert asyncio.run(read()) == [replace(chunk, stop_reason=None) for chunk in chunks]
 

@@ -22,7 +22,7 @@ from ...request.errors import RequestError
 from ...request.limits import check_body_size, parse_json
 from ...settings import Settings
 from ..gate import Gate
-from ..lifecycle import EXIT_DELAY_SECONDS
+from ..lifecycle import EXIT_DELAY_SECONDS, SHUTTING_DOWN
 from ..listening import is_on_loopback
 from .private_port import PrivatePort
 from .webhook_relay import WebhookRelay
@@ -33,7 +33,6 @@ _STARTS = re.compile(r"/(?:predictions|trainings)(?:/(?P<id>[^/]*))?")
 _FIELDS = ("id", "input", "context", "webhook_events_filter")
 _OWN_HEADERS = (b"connection", b"keep-alive", b"transfer-encoding", b"upgrade", b"expect", b"date")
 _OWN_REQUEST_HEADERS = (*_OWN_HEADERS, b"host", b"content-length", b"authorization", b"x-api-key")
-_SHUTTING_DOWN = "The server is shutting down."
 _BODY_SECONDS = 60
 _SMALL_BYTES = 64 * 2**10
 
@@ -53,7 +52,7 @@ class _Proxy:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if self.stopping.is_set():
-            await _refusal(503, _SHUTTING_DOWN)(scope, receive, send)
+            await _refusal(503, SHUTTING_DOWN)(scope, receive, send)
             return
         status = 413
         try:
@@ -121,7 +120,7 @@ class _Proxy:
             await send({"type": "http.response.body"})
         except aiohttp.ClientError:
             if not begun:  # Otherwise uvicorn breaks the connection, which shows that the answer was cut.
-                await _refusal(503, _SHUTTING_DOWN)(scope, receive, send)
+                await _refusal(503, SHUTTING_DOWN)(scope, receive, send)
 
 
 async def _read(request: Request) -> bytes:

@@ -17,6 +17,8 @@ from ...request.types import Json
 from ...runtime.stream import ajoin
 from ..apis.errors import error_body
 from ..apis.events import Event, Events, stream_events
+from ..apis.openai.models import served_identity
+from ..remote.identity import identity_header
 from .exchange import INTERVAL, Call, MakeExchange, documented_body
 
 GENERATE_MAX_NEW_TOKENS = 1024
@@ -55,9 +57,12 @@ def generate_request(body: Json, defaults: Mapping[str, Any]) -> tuple[Request, 
 
 
 def add_routes(app: fastapi.FastAPI, engine: Engine, exchange: MakeExchange) -> None:
+    identity = served_identity(engine)
+
     async def answer(call: Call) -> Json | Events:
         read = partial(generate_request, call.body, engine.defaults)
         request, streamed = await engine.run_in_thread(read, call.size)
+        call.headers |= identity_header(identity, request.lora or engine.info.default_adapter)
         stream = engine.stream(request, interval=INTERVAL)
         if not streamed:
             whole = await ajoin(stream)

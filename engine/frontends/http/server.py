@@ -10,7 +10,7 @@ from importlib import import_module
 from ...core import MakeEngine
 from ...request.errors import EngineError
 from ...settings import Settings
-from ..lifecycle import EXIT_DELAY_SECONDS, stop_requested
+from ..lifecycle import EXIT_DELAY_SECONDS, SHUTTING_DOWN, stop_requested
 from ..listening import bind, is_on_loopback, url_of
 from .starting import answering_probes
 
@@ -53,7 +53,7 @@ def serve(make_engine: MakeEngine, settings: Settings, host: str, port: int) -> 
             wait([serving], min(settings.shutdown_delay, settings.shutdown_grace))
         server.should_exit = True
         if not wait([serving], EXIT_DELAY_SECONDS if engine.failure.done() else deadline - time.monotonic()).done:
-            engine.halt("The server is shutting down.")
+            engine.halt(SHUTTING_DOWN)
             wait([serving], EXIT_DELAY_SECONDS)
         else:
             serving.result()
@@ -61,7 +61,7 @@ def serve(make_engine: MakeEngine, settings: Settings, host: str, port: int) -> 
             while (engine.active_requests or app.state.sends_webhooks()) and time.monotonic() < deadline:
                 time.sleep(0.05)
             if engine.active_requests:
-                engine.halt("The server is shutting down.")
+                engine.halt(SHUTTING_DOWN)
                 time.sleep(EXIT_DELAY_SECONDS)
         if engine.failure.done():
             raise EngineError(engine.failure.result())

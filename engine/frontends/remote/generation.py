@@ -8,6 +8,7 @@ from ...request.errors import EngineError, RequestError, SpoutError
 from ...request.outputs import TOKEN_FIELDS, Chunk
 from ...request.types import Json
 from ...runtime.stream import Stream, join
+from ..lifecycle import SHUTTING_DOWN
 from .identity import check_same_model, read_identity
 from .replicas import Replicas
 from .server import Interrupted, Server, Unavailable, read_json
@@ -15,7 +16,6 @@ from .wire import read_chunk, read_error, read_events
 
 # The server sends a comment every 15 s while a request waits, so a shorter silence means nothing.
 MIN_SILENCE_SECONDS = 30
-_SHUTTING_DOWN = "The server is shutting down."
 
 
 class QueueFull(Exception):
@@ -80,8 +80,8 @@ class Generation:
 
     async def _classify(self, error: SpoutError) -> SpoutError:
         """A dead engine's errors look like one request's. Only a lone server's health tells them apart."""
-        if str(error) == _SHUTTING_DOWN:
-            return Unavailable(_SHUTTING_DOWN)
+        if str(error) == SHUTTING_DOWN:
+            return Unavailable(SHUTTING_DOWN)
         if isinstance(error, RequestError) or (not self._replicas.is_router and await self._server.health() == 200):
             return error
         return Interrupted(str(error))

@@ -37,11 +37,15 @@ def _cards(engine: Engine) -> dict[str, Json]:
     return {base: card | _for_batches(engine)} | others
 
 
+def served_identity(engine: Engine) -> dict[str, str]:
+    defaults = {name: value for name, value in engine.defaults.items() if name not in _NOT_IN_IDENTITY}
+    return engine.info.identity | {"defaults": digest([json.dumps(defaults, sort_keys=True).encode()])}
+
+
 def _for_batches(engine: Engine) -> Json:
     """With these, `spout run --batch --url` reads a line as this server would, and notices another model."""
-    defaults = {name: value for name, value in engine.defaults.items() if name not in _NOT_IN_IDENTITY}
     return {
-        "identity": engine.info.identity | {"defaults": digest([json.dumps(defaults, sort_keys=True).encode()])},
+        "identity": served_identity(engine),
         "lora_sources": engine.settings.lora_sources,
         "takes_any_name": engine.settings.served_name == ANY_NAME,
         "default_max_tokens": engine.defaults.get("max_new_tokens"),
