@@ -6,15 +6,15 @@ import re
 import shutil
 import subprocess
 import sys
-import threading
 from contextlib import ExitStack, contextmanager, suppress
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from http.server import BaseHTTPRequestHandler
 from pathlib import Path
 
 import httpx
 import pytest
 
 from tests.support.buckets import free_ports
+from tests.support.loopback import on_loopback
 from tests.support.models import SMALL
 from tests.support.processes import SPOUT, Server, environment, run, wait_for
 from tests.unit.frontends.init.test_serve import manifest, pod_of
@@ -135,12 +135,8 @@ class StandIn(BaseHTTPRequestHandler):
 
 @contextmanager
 def stand_in():
-    with ThreadingHTTPServer(("127.0.0.1", 0), StandIn) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        try:
-            yield server.server_port
-        finally:
-            server.shutdown()
+    with on_loopback(StandIn) as server:
+        yield server.server_port
 
 
 def test_the_router_follows_the_replicas_with_its_own_account(cluster, objects):

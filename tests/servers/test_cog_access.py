@@ -3,9 +3,8 @@
 import json
 import socket
 import sys
-import threading
 from contextlib import contextmanager
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from http.server import BaseHTTPRequestHandler
 
 import httpx
 import psutil
@@ -14,6 +13,7 @@ import pytest
 from engine.frontends.cog.schema import openapi_schema
 from engine.frontends.cog.setup import PLATFORM_HOSTS
 from tests.support import models
+from tests.support.loopback import on_loopback
 from tests.support.processes import Server, wait_for
 
 # It has no engine, and so starts at once. It tells what it was given, or with `hold` waits for a cancel.
@@ -76,12 +76,10 @@ def host():
         def log_message(self, *_):
             pass
 
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+    with on_loopback(Handler) as server:
         server.asked, server.away, server.name = {}, "", f"127.0.0.1:{server.server_port}"
         server.url = f"http://{server.name}"
-        threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
         yield server
-        server.shutdown()
 
 
 @pytest.fixture(scope="module")

@@ -3,9 +3,8 @@
 import base64
 import io
 import json
-import threading
 from contextlib import contextmanager
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from http.server import BaseHTTPRequestHandler
 
 import anthropic
 import openai
@@ -14,6 +13,7 @@ import replicate
 
 from engine import Engine, Request, RequestError
 from engine.request.errors import ContextLengthError
+from tests.support.loopback import on_loopback
 from tests.support.models import fetch
 from tests.support.pictures import ONE_TILE, VISION, data_url, disc, image_part, reference_answer
 from tests.support.processes import Server, spout, together
@@ -38,13 +38,9 @@ def photo_host():
         def log_message(self, *_):
             pass
 
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+    with on_loopback(Handler) as server:
         server.asked, server.host = [], f"127.0.0.1:{server.server_port}"
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        try:
-            yield server
-        finally:
-            server.shutdown()
+        yield server
 
 
 class TestInPython:

@@ -7,9 +7,10 @@ import hashlib
 import json
 import threading
 from contextlib import contextmanager, suppress
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from http.server import BaseHTTPRequestHandler
 from urllib.parse import urlsplit
 
+from .loopback import on_loopback
 from .models import small_folder
 
 COMMIT = "c" * 40
@@ -93,7 +94,7 @@ def use_in_this_process(server, monkeypatch):
 @contextmanager
 def hub(files=None):
     """By default, `files` are those of the small model."""
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+    with on_loopback(Handler) as server:
         server.files = files_of(small_folder()) | UNNEEDED if files is None else files
         server.commit, server.faults, server.sent, server.closing = COMMIT, {}, [], threading.Event()
         server.asked, server.tokens = set(), set()
@@ -104,10 +105,8 @@ def hub(files=None):
             "HF_TOKEN": "hf_testsecret",
             "HF_HUB_DISABLE_XET": "1",
         }
-        threading.Thread(target=server.serve_forever, daemon=True).start()
         try:
             yield server
         finally:
             server.go_on.set()
             server.closing.set()
-            server.shutdown()

@@ -15,6 +15,18 @@ LAYER = "model.layers.0.self_attn.q_proj"
 SHARDS = ["model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors"]
 # The stand-in Hub can be told to stop halfway through files above this size, which only the last shard is.
 LARGE = 10**5
+LLAMA_8B = {
+    "architectures": ["LlamaForCausalLM"],
+    "model_type": "llama",
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "vocab_size": 128256,
+    "max_position_embeddings": 131072,
+}
+LLAMA_8B_BYTES = 16_060_522_496
 
 
 def encode(value):

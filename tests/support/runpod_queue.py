@@ -2,13 +2,13 @@
 
 import json
 import queue
-import threading
 from collections import defaultdict
 from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from itertools import count
 from urllib.parse import parse_qs, urlsplit
 
+from .loopback import running
 from .processes import SPOUT, Server
 
 
@@ -65,8 +65,7 @@ class Handler(BaseHTTPRequestHandler):
 
 @contextmanager
 def worker(*flags, command=(*SPOUT, "runpod"), variables=None, **settings):
-    with Queue() as jobs:
-        threading.Thread(target=jobs.serve_forever, daemon=True).start()
+    with running(Queue()) as jobs:
         url = f"http://127.0.0.1:{jobs.server_port}"
         variables = (variables or {}) | {
             "RUNPOD_WEBHOOK_GET_JOB": f"{url}/job-take/$ID?gpu=none",
@@ -75,11 +74,8 @@ def worker(*flags, command=(*SPOUT, "runpod"), variables=None, **settings):
             "RUNPOD_SKIP_AUTO_SYSTEM_CHECKS": "true",  # They probe the network.
             "RUNPOD_SKIP_GPU_CHECK": "true",
         }
-        try:
-            with Server(
-                *flags, command=command, ready="Starting Serverless Worker()", variables=variables, **settings
-            ) as server:
-                server.queue, jobs.worker = jobs, server
-                yield server
-        finally:
-            jobs.shutdown()
+        with Server(
+            *flags, command=command, ready="Starting Serverless Worker()", variables=variables, **settings
+        ) as server:
+            server.queue, jobs.worker = jobs, server
+            yield server

@@ -1,9 +1,10 @@
 """A receiver for Cog's webhooks."""
 
 import json
-import threading
 from contextlib import contextmanager
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from http.server import BaseHTTPRequestHandler
+
+from .loopback import on_loopback
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -19,10 +20,6 @@ class Handler(BaseHTTPRequestHandler):
 @contextmanager
 def webhooks():
     """Its URL, and the list of the bodies that it has been sent."""
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+    with on_loopback(Handler) as server:
         server.received = []
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        try:
-            yield f"http://127.0.0.1:{server.server_port}", server.received
-        finally:
-            server.shutdown()
+        yield f"http://127.0.0.1:{server.server_port}", server.received

@@ -5,7 +5,7 @@ import io
 import json
 import threading
 from contextlib import contextmanager, suppress
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from http.server import BaseHTTPRequestHandler
 from urllib.parse import unquote
 
 import pytest
@@ -17,6 +17,7 @@ from engine.prompt import images
 from engine.prompt.images import load_images
 from engine.request.hosts import is_allowed
 from engine.request.limits import MAX_IMAGE_BYTES, MAX_IMAGES, check_body_size, check_size, parse_json
+from tests.support.loopback import on_loopback
 
 RED, BLUE, WHITE = (255, 0, 0), (0, 0, 255), (255, 255, 255)
 
@@ -242,15 +243,11 @@ class Handler(BaseHTTPRequestHandler):
 
 @contextmanager
 def serving():
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+    with on_loopback(Handler) as server:
         server.paths, server.stalled, server.left = [], threading.Event(), threading.Event()
         server.host = f"127.0.0.1:{server.server_port}"
         server.url = f"http://{server.host}"
-        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
-        try:
-            yield server
-        finally:
-            server.shutdown()
+        yield server
 
 
 @pytest.fixture

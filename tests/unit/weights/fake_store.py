@@ -7,13 +7,13 @@ It is also the metadata server of both clouds, and the proxy for any other host,
 import hashlib
 import json
 import os
-import threading
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qsl, unquote, urlsplit
 from xml.sax.saxutils import escape
 
 from tests.support.buckets import ISOLATED, KEY_ID, SECRET
+from tests.support.loopback import running
 
 ROLE_KEY_ID, GOOGLE_TOKEN = "ROLEKEYID456", "dummy-google-token"
 PAGE = 1000
@@ -121,14 +121,8 @@ class FakeStore(ThreadingHTTPServer):
         return {headers["Authorization"] for _, headers in self.requests}
 
 
-@contextmanager
 def fake_store():
-    with FakeStore() as server:
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        try:
-            yield server
-        finally:
-            server.shutdown()
+    return running(FakeStore())
 
 
 def use_only(variables, monkeypatch, home):

@@ -12,19 +12,9 @@ from engine.weights.kv_cache import KvCache, layer_types
 from engine.weights.preview import Preview
 from engine.weights.shape import text_config
 from engine.weights.sizing import GIB, Footprint
+from tests.support.repositories import LLAMA_8B, LLAMA_8B_BYTES
 
 pytestmark = pytest.mark.each_vllm
-LLAMA_8B = {
-    "architectures": ["LlamaForCausalLM"],
-    "num_hidden_layers": 32,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
-    "hidden_size": 4096,
-    "intermediate_size": 14336,
-    "vocab_size": 128256,
-    "max_position_embeddings": 131072,
-}
-LLAMA_8B_BYTES = 16_060_522_496
 LAYER_BYTES = 4096  # Of one token in one of its layers.
 L4, L4_ROOM = "L4 or A10G", (22 - 1 - 2) * GIB - LLAMA_8B_BYTES
 

@@ -2,7 +2,19 @@ import anthropic
 import openai
 import pytest
 
-from tests.support.apis import END, KEY, TEXT, deployed
+from tests.support.apis import END, KEY, TEXT, THOUGHT, deployed
+
+
+@pytest.fixture(scope="module")
+def shared():
+    with deployed() as app:
+        yield app
+
+
+@pytest.fixture
+def app(shared):
+    shared.script(THOUGHT + TEXT + END)
+    return shared
 
 
 @pytest.fixture(scope="package")

@@ -46,18 +46,6 @@ EVENT = TypeAdapter(RawMessageStreamEvent)
 CALL = Accepted({}, Request("Hi"), SMALL, Usage(prompt_tokens=7))
 
 
-@pytest.fixture(scope="module")
-def shared():
-    with deployed() as app:
-        yield app
-
-
-@pytest.fixture
-def app(shared):
-    shared.script(THOUGHT + TEXT + END)
-    return shared
-
-
 def client_of(app, key=KEY):
     return anthropic.Anthropic(base_url=app.url, api_key=key, max_retries=0, _strict_response_validation=True)
 

@@ -40,18 +40,6 @@ TOOL = {"type": "function"} | WEATHER["function"]
 EVENT = TypeAdapter(ResponseStreamEvent)
 
 
-@pytest.fixture(scope="module")
-def shared():
-    with deployed() as app:
-        yield app
-
-
-@pytest.fixture
-def app(shared):
-    shared.script(THOUGHT + TEXT + END)
-    return shared
-
-
 def client_of(app):
     return openai.OpenAI(base_url=f"{app.url}/v1", api_key=KEY, max_retries=0, _strict_response_validation=True)
 

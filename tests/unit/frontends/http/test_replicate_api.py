@@ -8,7 +8,7 @@ import socket
 import sys
 import threading
 from contextlib import ExitStack, aclosing, contextmanager
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from http.server import BaseHTTPRequestHandler
 from types import SimpleNamespace
 
 import httpx
@@ -20,6 +20,7 @@ from replicate.exceptions import ModelError, ReplicateError
 from engine.frontends.cog import schema as cog_schema
 from engine.frontends.http.app import create_app
 from engine.frontends.http.replicate import api, events, files, headers, runner, store, webhooks
+from tests.support.loopback import on_loopback
 from tests.support.models import ROOT, SMALL
 from tests.support.pictures import data_url, disc
 from tests.support.processes import run, wait_for
@@ -80,12 +81,10 @@ def receiver():
         def log_message(self, *_):
             pass
 
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+    with on_loopback(Handler) as server:
         server.received, server.replies, server.host = {}, {}, f"127.0.0.1:{server.server_port}"
         server.bodies = lambda path: [json.loads(body) for _, body in server.received.get(path, [])]
-        threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
         yield server
-        server.shutdown()
 
 
 @pytest.fixture

@@ -3,7 +3,8 @@ import logging
 import pytest
 
 from tests.support.hub import hub, use_in_this_process
-from tests.unit.frontends.init.test_init import LLAMA_8B_BYTES, built_wheel, checkpoint_files
+from tests.support.repositories import LLAMA_8B_BYTES
+from tests.unit.frontends.init.test_init import built_wheel, checkpoint_files
 
 
 @pytest.fixture(scope="module")

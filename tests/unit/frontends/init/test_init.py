@@ -36,22 +36,11 @@ from engine.frontends.init.literals import cog_literal, python_literal
 from engine.frontends.init.requirements import PINS_HEADING
 from engine.weights.fetch import prepare
 from tests.support.models import ROOT, SHARED, SMALL, WEATHER, prompt_ids
+from tests.support.repositories import LLAMA_8B
 from tests.support.thinking import scripted
 
 VERSION = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
 WHEEL = f"cog_spout-{VERSION}-py3-none-any.whl"
-LLAMA_8B = {
-    "architectures": ["LlamaForCausalLM"],
-    "model_type": "llama",
-    "num_hidden_layers": 32,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
-    "hidden_size": 4096,
-    "intermediate_size": 14336,
-    "vocab_size": 128256,
-    "max_position_embeddings": 131072,
-}
-LLAMA_8B_BYTES = 16_060_522_496
 LAYER = "model.layers.0.self_attn.q_proj"
 built_wheel = cache(wheel.make_wheel)
 

@@ -8,7 +8,7 @@ import socket
 import threading
 from concurrent.futures import CancelledError
 from contextlib import contextmanager
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from http.server import BaseHTTPRequestHandler
 from unittest.mock import patch
 
 import pytest
@@ -22,6 +22,7 @@ from engine.frontends.remote.wire import base_url, read_chunk, request_body
 from engine.request.errors import ContextLengthError
 from engine.request.outputs import TokenLogprob
 from engine.runtime.stream import join
+from tests.support.loopback import on_loopback
 from tests.support.models import ONE_CHAT, SMALL, WEATHER
 from tests.support.pictures import disc
 from tests.support.processes import spout, wait_for
@@ -89,13 +90,11 @@ def other_server(reply):
 
         do_GET = do_POST = answer
 
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, args=[0.01]).start()
+    with on_loopback(Handler) as server:
         try:
             yield f"127.0.0.1:{server.server_port}"
         finally:
             over.set()
-            server.shutdown()
 
 
 def http(status, body=b"", header="Content-Type: text/event-stream"):

@@ -17,8 +17,9 @@ from engine.frontends.tuning.scoring import Position, Score
 from engine.frontends.tuning.statistics import compare_scores, divergence
 from engine.request.messages import Message
 from engine.weights.quantize import Recipe, choose_group_size
+from tests.support.repositories import LLAMA_8B
 from tests.support.thinking import scripted
-from tests.unit.frontends.init.test_init import LLAMA_8B, checkpoint_files, write
+from tests.unit.frontends.init.test_init import checkpoint_files, write
 
 
 def position(logprobs, token):
