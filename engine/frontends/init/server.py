@@ -1,22 +1,19 @@
 """What a project's serve.py runs: `spout serve`, with the settings and defaults of its predict.py."""
 
 import argparse
-import inspect
 import os
 import signal
 import sys
-from pathlib import Path
 from typing import Any
 
 from ...core import Engine
 from ...node import follow_head
-from ...request.errors import SetupError, SpoutError
+from ...request.errors import SetupError
 from ...request.types import Json
 from ...settings import Settings
-from ..cog.setup import predictor_settings
 from ..http.server import serve
 from ..image_user import leave_root
-from ..lifecycle import show_progress
+from .entry import in_project
 
 
 def run_server(predictor: Any, values: Json) -> None:
@@ -27,22 +24,15 @@ def run_server(predictor: Any, values: Json) -> None:
         "--port", type=int, default=os.environ.get("PORT") or 8000, help="The port (default: PORT, or else 8000)."
     )
     arguments = parser.parse_args()
-    started_in, predict = os.getcwd(), inspect.unwrap(predictor.predict)
-    os.chdir(Path(predict.__code__.co_filename).parent)  # The paths in SETTINGS are relative to predict.py.
-    show_progress()
-    try:
+    with in_project(predictor, values) as (flags, started_in):
         _check_health_port(arguments.port)
-        settings = Settings(**predictor_settings(predict, values))
+        settings = Settings(**flags)
         leave_root(settings, started_in)
         if settings.node_rank:
             signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
             follow_head(settings)
         else:
             sys.exit(serve(Engine, settings, arguments.host, arguments.port))
-    except SpoutError as error:
-        sys.exit(f"spout: {error}")
-    except KeyboardInterrupt:
-        sys.exit(130)
 
 
 def _check_health_port(port: int) -> None:

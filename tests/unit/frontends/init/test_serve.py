@@ -223,7 +223,7 @@ def run(folder, monkeypatch):
     python, *arguments = json.loads(re.search(r"(?m)^ENTRYPOINT (.*)", (folder / "Dockerfile.serve").read_text())[1])
     assert python == "python"
     monkeypatch.setattr(sys, "argv", [*arguments, "--host", "127.0.0.1"])
-    monkeypatch.setattr(project_server, "show_progress", lambda: None)
+    monkeypatch.setattr("engine.frontends.init.entry.show_progress", lambda: None)
     monkeypatch.setitem(sys.modules, "spout.frontends.cog.prediction", prediction)
     monkeypatch.setitem(sys.modules, "spout.frontends.init.server", project_server)
     monkeypatch.syspath_prepend(folder)
