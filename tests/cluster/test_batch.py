@@ -80,7 +80,7 @@ def test_a_batch_fills_both_replicas_and_survives_the_loss_of_one(tmp_path, kind
 
 @pytest.mark.parametrize("kind", ["scripted", "real"])
 def test_ray_data_answers_every_row_and_marks_the_bad_ones(tmp_path, kind):
-    variables, ((_, example, source, folder),) = recipe("python.md", "Ray Data")
+    variables, ((*_, example, source, folder),) = recipe("python.md", "Ray Data")
     script = models.ROOT / example
     if kind == "scripted":
         text = script.read_text().replace("Engine()", "scripted_engine(Settings())")
