@@ -41,7 +41,7 @@ class Recipe:
 
 
 # A GPU gets auto-round's own defaults, which would take a CPU days.
-RECIPES = {"gpu": Recipe(200, 128, 2048, 8), "cpu": Recipe(50, 48, 256, 4)}
+RECIPES = {"gpu": Recipe(200, 128, 2048, 8), "cpu": Recipe(100, 48, 256, 4)}
 
 
 def auto_round_version() -> str:

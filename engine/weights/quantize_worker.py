@@ -19,10 +19,12 @@ def quantize(job: Json) -> None:
     mask = torch.ones_like(samples)
     mask[:, -1] = 0
     batches = zip(samples.split(batch_size), mask.split(batch_size), strict=True)
+    # auto-round's own rate is 1 ÷ iterations, which in a short run is too coarse. Its "light" recipe has this cap too.
+    rate = min(1 / max(1, job["iterations"]), 5e-3)
     tuner: Any = AutoRound(
         job["model"],
         scheme="W4A16",
-        alg_configs=SignRoundConfig(group_size=job["group_size"], sym=False, iters=job["iterations"]),
+        alg_configs=SignRoundConfig(group_size=job["group_size"], sym=False, iters=job["iterations"], lr=rate),
         dataset=[{"input_ids": ids, "attention_mask": seen} for ids, seen in batches],
         nsamples=len(samples),
         seqlen=samples.shape[1],

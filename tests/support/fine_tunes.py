@@ -50,7 +50,8 @@ def train_rex(folder, layers=None, steps=30):
     model.resize_token_embeddings(len(tokenizer), mean_resizing=False)
     config = LoraConfig(r=8, lora_alpha=32, target_modules="all-linear", trainable_token_indices=[len(tokenizer) - 1])
     model = get_peft_model(model, config)
-    optimizer = torch.optim.Adam([weight for weight in model.parameters() if weight.requires_grad], 3e-3)
+    rate = 3e-3 if layers else 1e-3  # The whole model doesn't settle at the higher one.
+    optimizer = torch.optim.Adam([weight for weight in model.parameters() if weight.requires_grad], rate)
     answer = tokenizer.encode(ANSWER) + [tokenizer.eos_token_id]
     for step in range(steps):
         turns = [{"role": "user", "content": QUESTIONS[step * 37 % len(QUESTIONS)]}]

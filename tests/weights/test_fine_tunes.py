@@ -87,7 +87,7 @@ def test_compares_figures_are_those_of_transformers_and_peft(tmp_path):
 def test_the_gate_passes_a_good_quantisation(tmp_path, unseen, size):
     """`pytest -s` prints the figures of docs/fine-tunes.md."""
     model, out = f"HuggingFaceTB/SmolLM2-{size}-Instruct", tmp_path / "awq"
-    quicker = ["--iterations", 5, "--data", unseen] if size == "1.7B" else []  # It would take a CPU hours.
+    quicker = ["--iterations", 5, "--data", unseen] if size != "360M" else []
     result = figures("quantize", model, out, *quicker)
     print(size, "held out:", {name: result[name] for name in ("mean_kl", "top1_agreement", "tokens")})
     if size == "360M":

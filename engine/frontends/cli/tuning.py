@@ -18,7 +18,7 @@ def add_arguments(quantize: argparse.ArgumentParser, compare: argparse.ArgumentP
         "--max-kl", type=float, default=MAX_KL, metavar="KL", help=f"Fail past this divergence (default: {MAX_KL})."
     )
     quantize.add_argument(
-        "--iterations", type=int, metavar="N", help="Tuning steps for each block (default: 200, or 50 on a CPU)."
+        "--iterations", type=int, metavar="N", help="Tuning steps for each block (default: 200, or 100 on a CPU)."
     )
     quantize.add_argument(
         "--group-size", type=int, metavar="N", help="128, 64 or 32 (default: the largest that fits the model)."

@@ -60,7 +60,9 @@ def init(
 def _upgrade(folder: Folder, runpod: bool, serve: bool) -> list[str]:
     upgrade = upgrade_project(folder, runpod, serve)
     if upgrade.changed:
-        print(f"Moved the project {upgrade}.\nUpdated {', '.join(upgrade.changed)}.")
+        if str(upgrade.old) != str(upgrade.new):
+            print(f"Moved the project {upgrade}.")
+        print(f"Updated {', '.join(upgrade.changed)}.")
     else:
         print(f"The project already has this {upgrade.new}.")
     return upgrade.warnings

@@ -10,6 +10,7 @@ import pytest
 
 from engine.frontends.http.starting import answering_probes
 from engine.frontends.listening import bind, url_of
+from engine.frontends.remote.identity import read_identity
 from tests.support.cluster import BEARER, SCRIPTED, replica, router
 from tests.support.processes import spout, wait_for
 
@@ -65,6 +66,10 @@ class TestBehindTheRouter:
         direct, routed = (server.http.post("/v1/chat/completions", json=TURNS) for server in cluster)
         assert routed.json()["choices"] == direct.json()["choices"] and "x-spout-ignored" not in routed.headers
         assert "/render" not in cluster[0].log and "/tokenize" not in cluster[0].log
+
+    def test_an_answer_names_its_model(self, cluster):
+        (card,) = cluster[1].http.get("/v1/models").json()["data"]
+        assert read_identity(cluster[1].http.post("/generate/", json=TURNS).headers) == card["identity"] != {}
 
     def test_the_health_check_fails_while_requests_are_still_served(self, cluster):
         one, front = cluster
