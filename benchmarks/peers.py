@@ -68,6 +68,7 @@ def built_in_peer(kind: str, settings: Settings, name: str = "") -> Peer:
     if protocol := _OUR_PROTOCOLS.get(kind):
         command = [sys.executable, "-m", "engine", "cog" if kind == "cog" else "serve", "--port", "{port}"]
         variables = {"SPOUT_MODEL": str(checkpoint.folder), "SPOUT_ENGINE_ARGS": json.dumps(settings.engine_args)}
+        variables["SPOUT_SHUTDOWN_DELAY"] = "0"
         if settings.speculation:
             variables["SPOUT_SPECULATION"] = settings.speculation
         return Peer(name or kind, protocol, command, variables)

@@ -2,7 +2,7 @@
 
 Given a model's class, such as LlamaTokenizer, transformers takes only the vocabulary from tokenizer.json, and splits
 text by that class's rules. It picks the class from tokenizer_config.json or from config.json. So this folder names the
-generic class, which takes the whole file, and has no config.json.
+generic class, which takes the whole file, and doesn't have the model's config.json.
 """
 
 import hashlib
@@ -26,6 +26,8 @@ _SPECIAL_TOKENS = "special_tokens_map.json"
 _PROCESSORS = "chat_template.json"  # A vision model's template for images can be only here.
 _ENDS = ("bos_token", "eos_token")
 _FILES = (TOKENIZER_CONFIG, _SPECIAL_TOKENS, "added_tokens.json")
+# Without a config, vLLM sleeps for 2 s and looks again, in each of its processes. This family has no tokenizer class.
+_NO_MODEL = {"config.json": b'{"model_type": "resnet"}'}
 # Each of these would make transformers depart from tokenizer.json.
 _OVERRIDES = ("auto_map", "fix_mistral_regex", "split_special_tokens", "tokenizer_file", "fast_tokenizer_files")
 
@@ -92,7 +94,7 @@ def _files(folders: Sequence[Path], source: Path, model_config: Json, with_code:
             files["chat_template.jinja" if name == "default" else f"additional_chat_templates/{name}.jinja"] = (
                 template.encode()
             )
-    return files | {TOKENIZER_CONFIG: json.dumps(config, indent=2, sort_keys=True).encode()}
+    return _NO_MODEL | files | {TOKENIZER_CONFIG: json.dumps(config, indent=2, sort_keys=True).encode()}
 
 
 def _generic(config: Json, defaults: Json) -> Json:

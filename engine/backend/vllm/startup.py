@@ -23,8 +23,11 @@ from ...request.errors import SetupError, SpoutError
 from ...request.types import Json
 from ...runtime.processes import fatal_signal, kill_with_descendants
 from ...settings import Device, Settings, installed_device
+from ...weights.cache import cache_roots
 from ...weights.fetch import Prepared, prepare
+from ...weights.formats import read_json
 from ...weights.read_ahead import reading_ahead
+from ...weights.tokenizer import tokenizer_folder
 from . import cpu
 from .arguments import engine_arguments
 from .cgroup import usable_memory
@@ -228,17 +231,21 @@ def import_vllm(device: Device) -> None:
 
 
 def _rehearse(settings: Settings, device: Device, folder: Path) -> None:
-    """Import what a start will need, and have vLLM inspect the model's class. `folder` has no weights yet.
+    """Fill vLLM's caches: its imports, what it knows of the model's class, and the tokenizer.
 
-    Any error is left for the real start to meet and explain.
+    `folder` has no weights yet. Any error is left for the real start to meet and explain.
     """
     import_vllm(device)
-    for name in (".client", ".patches.core"):
+    for name in (".client", ".patches.core", *[".cpu.worker"] * (device == "cpu")):
         import_module(name, __package__)
     from vllm.config import ModelConfig
+    from vllm.tokenizers import cached_tokenizer_from_config
 
+    with_code, roots = settings.trust_remote_code, cache_roots(settings.hub_cache)
+    tokenizer = tokenizer_folder([folder], read_json(folder / "config.json"), roots, with_code)
+    options = {"tokenizer": str(tokenizer), "tokenizer_mode": "hf", "config_format": "hf"}
     # vLLM remembers what it has found at a path, so this one is spelt differently from the real start's.
-    ModelConfig(f"{folder}/.", config_format="hf", trust_remote_code=settings.trust_remote_code)
+    cached_tokenizer_from_config(ModelConfig(f"{folder}/.", trust_remote_code=with_code, **options))
 
 
 def _vllm_processes() -> set[BaseProcess]:

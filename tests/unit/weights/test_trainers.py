@@ -72,9 +72,10 @@ def drop_tokenizer(folder):
     ("model_type", "name"),
     [("llama", "LlamaTokenizerFast"), ("qwen2", "TokenizersBackend"), ("qwen2", None)],
 )
-def test_the_ids_are_those_of_tokenizer_json_whatever_the_class(tuned, model_type, name):
+def test_the_ids_are_those_of_tokenizer_json_whatever_the_class(tuned, model_type, name, monkeypatch):
     from vllm.tokenizers import get_tokenizer
 
+    monkeypatch.setattr("time.sleep", lambda _: pytest.fail("vLLM waited for a file to appear."))
     edit_json(tuned / "tokenizer_config.json", tokenizer_class=name)
     edit_json(tuned / "config.json", model_type=model_type)
     prepared, settings = start(tuned), Settings(model=tuned)
