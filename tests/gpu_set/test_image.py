@@ -83,8 +83,10 @@ def test_what_vllm_derives_from_our_arguments(derive, card, count, used):
     assert {name: derived[name] for name in expected} == expected
 
 
-def test_a_second_start_would_find_the_compile_cache_and_ninja(derive, image, tmp_path):
-    first, second = (derive(SPOUT_CACHE_DIR=str(tmp_path)) for _ in range(2))
+def test_a_second_start_would_find_the_compile_cache_and_ninja(derive, image, model, tmp_path):
+    first = derive(SPOUT_CACHE_DIR=str(tmp_path / "cache"))
+    moved = shutil.copytree(model, tmp_path / "model", copy_function=os.symlink)
+    second = derive(SPOUT_CACHE_DIR=str((tmp_path / "cache").rename(tmp_path / "moved")), SPOUT_MODEL=str(moved))
     assert Path(first["cache"]).is_relative_to(tmp_path) and first["cache_key"] == second["cache_key"]
     assert first["ninja"] == str(image.python.with_name("ninja"))
 
