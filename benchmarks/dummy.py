@@ -40,7 +40,8 @@ def write_dummy_model(folder: Path) -> Settings:
     (folder / "tokenizer_config.json").write_text('{"tokenizer_class": "LlamaTokenizer"}')
     AutoTokenizer.from_pretrained(folder, add_bos_token=True).save_pretrained(folder)
     (folder / "config.json").write_text(json.dumps(CONFIG))
-    save_file({"unused.weight": np.zeros(1, np.float16)}, folder / "model.safetensors")
+    # With only float tensors, Spout would take the quantisation for a leftover in the config.
+    save_file({"unused.qweight": np.zeros(1, np.int32)}, folder / "model.safetensors")
     return Settings(model=folder, engine_args={"load_format": "dummy"})
 
 
