@@ -74,7 +74,7 @@ def test_every_route_works_through_the_router_and_needs_the_key(cluster):
         path = path.replace("{model:path}", SMALL)
         body = endpoint.doc.example and endpoint.doc.example | {"max_tokens": 2}
         method = "POST" if body else "GET"
-        status = cluster.http.request(method, path, json=body).status_code
+        status = cluster.http.request(method, path, json=body, headers={"Connection": "close"}).status_code
         if path in ("/v1/responses/input_tokens", "/v1/responses/render"):  # The router takes these for responses' ids.
             assert status == 405
             continue

@@ -89,7 +89,7 @@ def start_heartbeat(worker: Any) -> None:
                 torch.distributed.all_reduce(torch.zeros(1, device="cpu"), group=group)
                 time.sleep(_BEAT_SECONDS)
         time.sleep(2 * _BEAT_SECONDS)  # In an orderly stop, this worker is ended meanwhile.
-        print("ConnectionError: a worker on another node has gone", file=sys.stderr, flush=True)
+        print("\nERROR [spout] ConnectionError: a worker on another node has gone", file=sys.stderr, flush=True)
         os._exit(1)
 
     threading.Thread(target=beat, name="spout-heartbeat", daemon=True).start()
