@@ -1,6 +1,7 @@
 """`spout serve`: runs the HTTP app until a signal, or until the engine fails."""
 
 import logging
+import os
 import signal
 import time
 from concurrent.futures import wait
@@ -26,6 +27,8 @@ def _import_server() -> None:
 
 
 def serve(make_engine: MakeEngine, settings: Settings, host: str, port: int) -> int:
+    if os.getpid() == 1:  # A container's first process ignores a signal that it has no handler for, even as it loads.
+        signal.signal(signal.SIGTERM, lambda number, _: os._exit(128 + number))
     listener = bind(host, port, None if settings.api_key else "Set SPOUT_API_KEY to ask for a key.")
     with listener, ExitStack() as running:
         with answering_probes(listener):

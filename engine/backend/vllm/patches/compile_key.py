@@ -28,7 +28,7 @@ class MovableModelConfig(ModelConfig):
 
 def key_by_content(config: Any, prepared: Prepared, arguments: Json) -> None:
     """The tensors' layout takes the path's place. Their values are inputs of the compiled code, and no part of it."""
-    if not isinstance(config.additional_config, dict) or prepared.format == "gguf":
+    if not isinstance(config.additional_config, dict):
         return
     check([_FACTORS])
     memory = {name: arguments.get(name) for name in _MEMORY_ARGUMENTS}
@@ -38,4 +38,5 @@ def key_by_content(config: Any, prepared: Prepared, arguments: Json) -> None:
     layout = sorted((name, tensor.dtype, tensor.shape) for name, tensor in tensors.items())
     facts = json.dumps([prepared.config, prepared.quantization, layout, memory], default=str)
     config.additional_config = config.additional_config | {"spout": digest([facts.encode()])}
-    config.model_config.__class__ = MovableModelConfig
+    if tensors:  # Only safetensors tell their layout.
+        config.model_config.__class__ = MovableModelConfig

@@ -33,7 +33,8 @@ class SpoutExecutor(Executor):
         times = super().compile_or_warm_up_model()
         for hook in self.worker_hooks:
             call_in_workers(self, hook)
-        if self.parallel_config.nnodes > 1:
+        # Every worker must join the heartbeat, and this executor can't reach those of other data-parallel ranks.
+        if self.parallel_config.nnodes > 1 and self.parallel_config.data_parallel_size == 1:
             call_in_workers(self, start_heartbeat)
         return times
 
