@@ -76,7 +76,7 @@ def test_every_route_but_health_needs_the_key(server, model):
         for headers in ({}, {"Authorization": "Bearer wrong"}):
             method = next(iter(paths.get(path, ["get"])))
             response = httpx.request(method, server.url + path, headers=headers, trust_env=False)
-            assert response.status_code == (200 if path == "/health" else 401)
+            assert response.status_code == (200 if path in ("/health", "/ping") else 401)
     assert server.http.get("/").json().items() >= {"model": model, "status": "ok"}.items()
     assert server.http.get("/docs").status_code == 200
     assert "vllm:generation_tokens_total" in server.http.get("/metrics").text
