@@ -113,7 +113,7 @@ def test_the_gate_fails_a_corrupted_layer_and_leaves_nothing(tmp_path, monkeypat
     monkeypatch.setattr(command, "write_awq", write_corrupted)
     monkeypatch.setattr(command.signal, "signal", lambda *_: None)
     data = write_alpaca(tmp_path / "train.json", QUESTIONS)
-    with pytest.raises(SetupError, match="past the limit of .*nothing was written. Try --iterations 200"):
+    with pytest.raises(SetupError, match="past the limit of .*nothing was written. Try --iterations 400"):
         command.quantize(
             Engine, Settings(), models.SMALL, str(tmp_path / "out/awq"), command.Options(MAX_KL, str(data))
         )
