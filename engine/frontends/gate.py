@@ -1,4 +1,4 @@
-"""Who may call `spout serve` and `spout cog`: the API key, or without one a request's Host and Origin."""
+"""Who may call `spout serve`, `router` and `cog`: the API key, or without one a request's Host and Origin."""
 
 import secrets
 from collections.abc import Callable, Mapping, Sequence

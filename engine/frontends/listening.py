@@ -9,6 +9,9 @@ from ..request.hosts import is_loopback
 
 log = logging.getLogger("spout")
 
+# Load balancers reuse an idle connection for up to 60 s. A request is lost if the server closes it at that moment.
+IDLE_SECONDS = 75
+
 
 def bind(host: str, port: int, warning: str | None) -> socket.socket:
     """Bind before the model loads, so that a port in use is reported at once."""

@@ -6,7 +6,7 @@ import re
 import shutil
 import subprocess
 import sys
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from http.server import BaseHTTPRequestHandler
 from pathlib import Path
 
@@ -145,14 +145,10 @@ def test_the_router_follows_the_replicas_with_its_own_account(cluster, objects):
     variables = {one["name"]: one["value"] for one in container["env"] if "value" in one}
     variables |= {"SPOUT_API_KEY": KEY, "KUBECONFIG": cluster.config("router", token)}
     port, metrics = free_ports(2)
-    _, *probe = (word.replace("8000", str(port)) for word in container["readinessProbe"]["exec"]["command"])
+    probe = container["readinessProbe"]["httpGet"]["path"]
 
     def is_ready():
-        return not subprocess.run([sys.executable, *probe], env=variables, capture_output=True).returncode
-
-    def is_alive():
-        with suppress(httpx.TransportError):
-            return router.http.get("/liveness").status_code == 200
+        return httpx.get(router.url + probe, trust_env=False).is_success
 
     with stand_in() as replica:
         arguments = [word.replace("$(POD_NAMESPACE)", NAMESPACE) for word in container["command"] + container["args"]]
@@ -160,7 +156,7 @@ def test_the_router_follows_the_replicas_with_its_own_account(cluster, objects):
         arguments += [f"--service-discovery-port={replica}"]
         with Server(*arguments[1:], ready=r"Routing at (http://[\d.:]+)", variables=variables) as router:
             router.http.headers["Authorization"] = f"Bearer {KEY}"
-            router.wait_for(is_alive)
+            router.wait_for(lambda: "total_workers" in router.http.get("/readiness").json())
             cluster.create_pod("found", objects["Deployment", "replica"]["spec"]["template"])
             assert not is_ready()
             status = {"phase": "Running", "podIP": "127.0.0.1", "conditions": [{"type": "Ready", "status": "True"}]}

@@ -75,13 +75,9 @@ def test_every_route_works_through_the_router_and_needs_the_key(cluster):
         body = endpoint.doc.example and endpoint.doc.example | {"max_tokens": 2}
         method = "POST" if body else "GET"
         status = cluster.http.request(method, path, json=body, headers={"Connection": "close"}).status_code
-        if path in ("/v1/responses/input_tokens", "/v1/responses/render"):  # The router takes these for responses' ids.
-            assert status == 405
-            continue
         assert status == 200, path
         for headers in ({}, {"Authorization": "Bearer another"}):
             assert httpx.request(method, cluster.url + path, json=body, headers=headers).status_code == 401, path
-    assert httpx.post(f"{cluster.url}/add_worker", params={"url": cluster.replicas[0].url}).status_code == 401
     assert cluster.key not in cluster.router.log
 
 
@@ -91,7 +87,7 @@ def test_the_official_clients_get_the_references_text(cluster):
     assert "x-spout-ignored" not in raw.headers
     chunks = client.chat.completions.create(model=SMALL, messages=TURN, stream=True, **GREEDY)
     mix = {"mix_prompt": CHAT["prompt"], "mix_alpha": 1, "prompt": MIX["prompt"]}
-    claude = anthropic.Anthropic(base_url=cluster.url, auth_token=cluster.key, max_retries=0)
+    claude = anthropic.Anthropic(base_url=cluster.url, api_key=cluster.key, max_retries=0)
     message = claude.messages.create(model=SMALL, messages=TURN, max_tokens=12, extra_body={"temperature": 0})
     for text in (
         raw.parse().choices[0].message.content,
@@ -142,10 +138,8 @@ def busy_on(cluster, number):
                     kept.push(opened)
                     break
                 others.push(opened)
-        wait_for(lambda: sorted(one["load"] for one in cluster.http.get("/workers").json()["workers"]) == [0, 1])
         wait_for(lambda: not cluster.replicas[1 - number].http.get("/").json()["active_requests"])
         yield
-    wait_for(lambda: not any(one["load"] for one in cluster.http.get("/workers").json()["workers"]))
     wait_for(lambda: not any(one.http.get("/").json()["active_requests"] for one in cluster.replicas))
 
 
@@ -217,13 +211,13 @@ def test_a_rolling_restart_fails_no_request(cluster):
 
 
 def test_a_replica_that_is_killed_loses_only_streams_that_had_begun(cluster):
-    with under_load(cluster, ["/v1/chat/completions"]) as outcomes:
-        body = BODIES["/v1/chat/completions"]
+    with under_load(cluster, list(BODIES)) as outcomes:
         wait_for(lambda: len(outcomes) > 8)
         active = lambda: [replica.http.get("/").json()["active_requests"] for replica in cluster.replicas]  # noqa: E731
         loads = wait_for(lambda: max(now := active()) >= 4 and now)
         cluster.replicas[victim := loads.index(max(loads))].process.kill()
-        assert cluster.http.post("/v1/chat/completions", json=body).status_code == 200
+        with ThreadPoolExecutor(len(BODIES)) as pool:  # The router hasn't noticed yet.
+            outcomes += pool.map(lambda path: ask(cluster, path, stream=False), BODIES)
         done = len(outcomes)
         wait_for(lambda: len(outcomes) > done + 24)
     print(len(outcomes), "requests, of which", outcomes.count("cut"), "were cut")

@@ -4,10 +4,8 @@ import os
 import socket
 import subprocess
 import sys
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
-
-import httpx
 
 from .models import ROOT
 from .processes import SPOUT, UV, Server, run, wait_for
@@ -27,21 +25,20 @@ def free_port():
 
 def replica(port=0, command=SPOUT, **settings):
     """Give a stopped replica's port to restart it."""
-    server = Server("serve", "--port", str(port), command=command, variables=ONE_CORE, api_key=KEY, **settings)
+    server = Server("serve", "--port", str(port), command=command, variables=ONE_CORE, **{"api_key": KEY} | settings)
     server.http.headers.update(BEARER)
     return server
 
 
 def ready_replicas(router):
-    with suppress(httpx.TransportError):
-        return router.http.get("/readiness").json().get("healthy_workers", 0)
-    return 0
+    return router.http.get("/readiness").json().get("healthy_workers", 0)
 
 
 @contextmanager
 def router(replicas, *flags, **settings):
     flags = ["--worker-urls", *(one.url for one in replicas), "--prometheus-port", str(free_port()), *flags]
-    with Server("router", "--port", "0", *flags, ready=r"Routing at (http://[\d.:]+)", api_key=KEY, **settings) as one:
+    settings = {"api_key": KEY} | settings
+    with Server("router", "--port", "0", *flags, ready=r"Routing at (http://[\d.:]+)", **settings) as one:
         one.http.headers.update(BEARER)
         one.wait_for(lambda: ready_replicas(one) == len(replicas))
         yield one

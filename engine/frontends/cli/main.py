@@ -26,6 +26,7 @@ from .connect import OpenEngine, open_engine
 from .version import describe_versions
 
 _DEPLOYING = ("cog", "serve", "runpod", "init")
+_ROUTERS_SETTINGS = ("api_key", "cors_origins", "public_hosts", "max_concurrency", "verbose")
 
 
 class _ShowVersions(argparse.Action):
@@ -114,7 +115,7 @@ def build_parser() -> argparse.ArgumentParser:
     for name in _DEPLOYING:
         _add_flags(sub[name], "defaults for requests (also SPOUT_ variables)", Request, DEFAULTABLE)
     for name, command in sub.items():
-        settings = ("api_key", "max_concurrency", "verbose") if name == "router" else Settings.model_fields
+        settings = _ROUTERS_SETTINGS if name == "router" else Settings.model_fields
         _add_flags(command, "settings (also SPOUT_ variables)", Settings, settings)
     return parser
 
@@ -168,7 +169,7 @@ def _dispatch(arguments: argparse.Namespace, passed_on: list[str], make_engine: 
         return serve_cog(flags, arguments.host, arguments.port)
     settings = Settings(**flags)
     if arguments.command == "router":
-        from ..router import route
+        from ..router.command import route
 
         return route(settings, arguments.host, arguments.port, passed_on)
     # If root filled the cache, every later worker on that volume would have to run as root to write to it.

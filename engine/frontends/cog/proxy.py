@@ -13,14 +13,15 @@ from urllib.parse import quote
 import aiohttp
 import uvicorn
 import uvloop
-from starlette.requests import ClientDisconnect, Request
+from starlette.requests import ClientDisconnect
 from starlette.responses import JSONResponse
 from starlette.types import Receive, Scope, Send
 from yarl import URL
 
 from ...request.errors import RequestError
-from ...request.limits import check_body_size, parse_json
+from ...request.limits import parse_json
 from ...settings import Settings
+from ..forwarding import open_session, pass_back, read_body, request_headers, until_the_caller_leaves
 from ..gate import Gate
 from ..lifecycle import EXIT_DELAY_SECONDS, SHUTTING_DOWN
 from ..listening import is_on_loopback
@@ -31,9 +32,6 @@ _HEALTH = "/health-check"
 _STARTS = re.compile(r"/(?:predictions|trainings)(?:/(?P<id>[^/]*))?")
 # Cog 0.23 reads only these and `webhook`. Others, such as the older `output_file_prefix`, could name a host.
 _FIELDS = ("id", "input", "context", "webhook_events_filter")
-_OWN_HEADERS = (b"connection", b"keep-alive", b"transfer-encoding", b"upgrade", b"expect", b"date")
-_OWN_REQUEST_HEADERS = (*_OWN_HEADERS, b"host", b"content-length", b"authorization", b"x-api-key")
-_BODY_SECONDS = 60
 _SMALL_BYTES = 64 * 2**10
 
 
@@ -56,7 +54,7 @@ class _Proxy:
             return
         status = 413
         try:
-            body = await _read(Request(scope, receive))
+            body = await read_body(scope, receive)
             status = 422
             body = await self._checked(scope["path"], body)
         except ClientDisconnect:
@@ -64,14 +62,7 @@ class _Proxy:
         except RequestError as error:
             await _refusal(status, str(error))(scope, receive, send)
             return
-        # `receive` now returns only when the caller has gone. Closing our connection then cancels the prediction.
-        tasks = [asyncio.create_task(self._forward(body, scope, receive, send)), asyncio.ensure_future(receive())]
-        try:
-            done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-            done.pop().result()
-        finally:
-            for task in tasks:
-                task.cancel()
+        await until_the_caller_leaves(self._forward(body, scope, receive, send), receive)
 
     async def _checked(self, path: str, body: bytes) -> bytes:
         """The body for Cog. It is written anew, so that Cog's parser can't find in it what ours didn't."""
@@ -97,42 +88,17 @@ class _Proxy:
 
     async def _forward(self, body: bytes, scope: Scope, receive: Receive, send: Send) -> None:
         url = self.cog.with_path(quote(scope["path"]), encoded=True)
-        headers = [
-            (name.decode("latin-1"), value.decode("latin-1"))
-            for name, value in scope["headers"]
-            if name not in _OWN_REQUEST_HEADERS
-        ]
-        begun = False
+        headers = request_headers(scope)
         try:
             async with self.session.request(scope["method"], url, data=body, headers=headers) as response:
                 if self.has_key and scope["path"] == _HEALTH and scope["method"] == "GET":
                     health = await response.json()
                     health.get("setup", {}).pop("logs", None)  # They name the model, and this route needs no key.
                     await JSONResponse(health, response.status)(scope, receive, send)
-                    return
-                kept = [
-                    (name.lower(), value) for name, value in response.raw_headers if name.lower() not in _OWN_HEADERS
-                ]
-                await send({"type": "http.response.start", "status": response.status, "headers": kept})
-                begun = True
-                async for part in response.content.iter_any():
-                    await send({"type": "http.response.body", "body": part, "more_body": True})
-            await send({"type": "http.response.body"})
+                else:
+                    await pass_back(response, send)
         except aiohttp.ClientError:
-            if not begun:  # Otherwise uvicorn breaks the connection, which shows that the answer was cut.
-                await _refusal(503, SHUTTING_DOWN)(scope, receive, send)
-
-
-async def _read(request: Request) -> bytes:
-    data = bytearray()
-    try:
-        async with asyncio.timeout(_BODY_SECONDS):
-            async for part in request.stream():
-                data += part
-                check_body_size(data, "body")
-    except TimeoutError:
-        raise RequestError("body", f"took more than {_BODY_SECONDS} s to arrive") from None
-    return bytes(data)
+            await _refusal(503, SHUTTING_DOWN)(scope, receive, send)
 
 
 def _check_id(id: object) -> None:
@@ -151,11 +117,7 @@ def proxying(
 
     async def serve() -> None:
         webhooks = WebhookRelay(relay, settings.allowed_hosts)
-        session = aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=0, socket_factory=lambda _: cog.open_socket()),
-            timeout=aiohttp.ClientTimeout(sock_connect=5),
-            skip_auto_headers=("Accept", "Accept-Encoding", "Content-Type"),
-        )
+        session = open_session(socket_factory=lambda _: cog.open_socket())
         async with session, webhooks.serving():
             proxy = _Proxy(session, URL(f"http://{cog.host}:{cog.port}"), webhooks, bool(settings.api_key), stopping)
             keyless = [lambda scope: scope["path"] == _HEALTH]

@@ -12,13 +12,10 @@ from ...core import MakeEngine
 from ...request.errors import EngineError
 from ...settings import Settings
 from ..lifecycle import EXIT_DELAY_SECONDS, SHUTTING_DOWN, stop_requested
-from ..listening import bind, is_on_loopback, url_of
+from ..listening import IDLE_SECONDS, bind, is_on_loopback, url_of
 from .starting import answering_probes
 
 log = logging.getLogger("spout")
-
-# Load balancers reuse an idle connection for up to 60 s. A request is lost if the server closes it at that moment.
-_IDLE_SECONDS = 75
 
 
 def _import_server() -> None:
@@ -39,7 +36,7 @@ def serve(make_engine: MakeEngine, settings: Settings, host: str, port: int) -> 
 
             app = create_app(engine, is_on_loopback(listener))
         level = "info" if settings.verbose else "error"
-        config = uvicorn.Config(app, log_level=level, lifespan="off", ws="none", timeout_keep_alive=_IDLE_SECONDS)
+        config = uvicorn.Config(app, log_level=level, lifespan="off", ws="none", timeout_keep_alive=IDLE_SECONDS)
         server = uvicorn.Server(config)
         stopping = stop_requested()
         serving = engine.submit(server.serve([listener]))

@@ -1,0 +1,67 @@
+"""What the proxies of `spout cog` and `spout router` share: passing a request on, and its answer back."""
+
+import asyncio
+from collections.abc import Coroutine, Iterable
+from typing import Any
+
+import aiohttp
+from starlette.requests import Request
+from starlette.types import Receive, Scope, Send
+
+from ..request.errors import RequestError
+from ..request.limits import check_body_size
+
+_OWN_HEADERS = (b"connection", b"keep-alive", b"transfer-encoding", b"upgrade", b"expect", b"date")
+_OWN_REQUEST_HEADERS = (*_OWN_HEADERS, b"host", b"content-length", b"authorization", b"x-api-key")
+_BODY_SECONDS = 60
+
+
+def open_session(**connector: Any) -> aiohttp.ClientSession:
+    """It has no limit on connections or on an answer's time, and keeps no cookies."""
+    return aiohttp.ClientSession(
+        connector=aiohttp.TCPConnector(limit=0, **connector),
+        timeout=aiohttp.ClientTimeout(sock_connect=5),
+        skip_auto_headers=("Accept", "Accept-Encoding", "Content-Type"),
+        cookie_jar=aiohttp.DummyCookieJar(),
+    )
+
+
+async def read_body(scope: Scope, receive: Receive) -> bytes:
+    data = bytearray()
+    try:
+        async with asyncio.timeout(_BODY_SECONDS):
+            async for part in Request(scope, receive).stream():
+                data += part
+                check_body_size(data, "body")
+    except TimeoutError:
+        raise RequestError("body", f"took more than {_BODY_SECONDS} s to arrive") from None
+    return bytes(data)
+
+
+def request_headers(scope: Scope, without: Iterable[bytes] = ()) -> list[tuple[str, str]]:
+    dropped = (*_OWN_REQUEST_HEADERS, *without)
+    return [(name.decode(), value.decode("latin-1")) for name, value in scope["headers"] if name not in dropped]
+
+
+async def until_the_caller_leaves(forwarding: Coroutine[None, None, None], receive: Receive) -> None:
+    """Once the body is read, `receive` returns only when the caller has gone. Closing our connection ends its work."""
+    tasks = [asyncio.create_task(forwarding), asyncio.ensure_future(receive())]
+    try:
+        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        done.pop().result()
+    finally:
+        for task in tasks:
+            task.cancel()
+
+
+async def pass_back(response: aiohttp.ClientResponse, send: Send, without: tuple[bytes, ...] = ()) -> None:
+    """Byte for byte, less the headers that begin with one of `without`."""
+    headers = [(name.lower(), value) for name, value in response.raw_headers]
+    kept = [(name, value) for name, value in headers if name not in _OWN_HEADERS and not name.startswith(without)]
+    await send({"type": "http.response.start", "status": response.status, "headers": kept})
+    try:
+        async for part in response.content.iter_any():
+            await send({"type": "http.response.body", "body": part, "more_body": True})
+    except aiohttp.ClientError:
+        return  # uvicorn then breaks the connection, which shows that the answer was cut.
+    await send({"type": "http.response.body"})

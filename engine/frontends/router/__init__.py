@@ -1,0 +1,1 @@
+"""`spout router`: vllm-router, on a private port behind a proxy."""
