@@ -54,11 +54,12 @@ async def until_the_caller_leaves(forwarding: Coroutine[None, None, None], recei
             task.cancel()
 
 
-async def pass_back(response: aiohttp.ClientResponse, send: Send, without: tuple[bytes, ...] = ()) -> None:
-    """Byte for byte, less the headers that begin with one of `without`."""
-    headers = [(name.lower(), value) for name, value in response.raw_headers]
-    kept = [(name, value) for name, value in headers if name not in _OWN_HEADERS and not name.startswith(without)]
-    await send({"type": "http.response.start", "status": response.status, "headers": kept})
+def response_headers(response: aiohttp.ClientResponse) -> list[tuple[bytes, bytes]]:
+    return [(name.lower(), value) for name, value in response.raw_headers if name.lower() not in _OWN_HEADERS]
+
+
+async def pass_back(response: aiohttp.ClientResponse, headers: list[tuple[bytes, bytes]], send: Send) -> None:
+    await send({"type": "http.response.start", "status": response.status, "headers": headers})
     try:
         async for part in response.content.iter_any():
             await send({"type": "http.response.body", "body": part, "more_body": True})

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import resource
 import socket
 
 from ..request.errors import SetupError
@@ -19,6 +20,9 @@ def bind(host: str, port: int, warning: str | None) -> socket.socket:
         listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
     except (OSError, OverflowError) as error:
         raise SetupError(f"Can't listen on {host}:{port}: {error}. Choose another --host or --port.") from None
+    # Each connection takes a descriptor, or two in a proxy, and the usual soft limit is only 1,024.
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     # Connections inherit this. Without it, Nagle's algorithm would delay a stream's small writes.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     # The engine's core is forked. Its copy would keep the port open, and callers waiting, after the server had stopped.

@@ -105,8 +105,9 @@ def test_the_official_clients_get_the_references_text(cluster):
         ("/v1/chat/completions", "messages", {"max_tokens": 4}),
         ("/v1/chat/completions", "messages", {"max_tokens": 4, "tools": [WEATHER]}),
         ("/v1/responses", "input", {"max_output_tokens": 4}),
+        ("/v1/messages", "messages", {"max_tokens": 4}),
     ],
-    ids=["chat", "tools", "responses"],
+    ids=["chat", "tools", "responses", "messages"],
 )
 def test_a_chats_turns_stay_on_one_replica(cluster, path, field, extra):
     """Each chat's first turn is put on a chosen replica, by keeping the other one busy."""
@@ -121,8 +122,8 @@ def test_a_chats_turns_stay_on_one_replica(cluster, path, field, extra):
             with busy_on(cluster, home):  # By load alone, the turn would now go to the other.
                 before = cluster.served()
                 usage = cluster.http.post(path, json={field: turns} | extra).json()["usage"]
-                details = usage.get("prompt_tokens_details") or usage["input_tokens_details"]
-                assert details["cached_tokens"] > 350
+                details = usage.get("prompt_tokens_details") or usage.get("input_tokens_details")
+                assert (details["cached_tokens"] if details else usage["cache_read_input_tokens"]) > 350
                 wait_for(lambda: cluster.served()[home] > before[home])  # noqa: B023
 
 

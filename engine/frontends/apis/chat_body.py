@@ -4,7 +4,6 @@ from collections.abc import Iterable
 
 from ...request.types import Json
 from .objects import JsonObject, is_blank
-from .router_dialect import as_the_caller_sent
 from .toolbox import NAMED_KINDS, Toolbox, identify
 
 
@@ -19,7 +18,6 @@ class ChatBody(Json):
 
 
 def from_chat_completion(data: Json) -> ChatBody:
-    data = as_the_caller_sent(data)
     body, toolbox = JsonObject(data), Toolbox()
     for entry in body.children("tools"):
         tool, details = identify(entry)

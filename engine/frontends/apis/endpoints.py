@@ -62,6 +62,7 @@ ENDPOINTS = {
     f"{CHAT}/render": Endpoint(partial(render, chat=True), Doc("render", _RENDER, _HELLO)),
     f"{COMPLETIONS}/render": Endpoint(partial(render, chat=False), Doc("render", _RENDER, {"prompt": "Hello"})),
     "/v1/responses/render": Endpoint(RESPONSES.render, Doc("render", _RENDER, {"input": "Hello"})),
+    "/v1/messages/render": Endpoint(MESSAGES.render, Doc("render", _RENDER, _HELLO), anthropic_error),
     "/tokenize": Endpoint(tokenize, Doc("tokens", _VLLM, _HELLO)),
     "/detokenize": Endpoint(detokenize, Doc("tokens", _VLLM, {"tokens": [1, 2]})),
 }

@@ -21,7 +21,7 @@ from yarl import URL
 from ...request.errors import RequestError
 from ...request.limits import parse_json
 from ...settings import Settings
-from ..forwarding import open_session, pass_back, read_body, request_headers, until_the_caller_leaves
+from ..forwarding import open_session, pass_back, read_body, request_headers, response_headers, until_the_caller_leaves
 from ..gate import Gate
 from ..lifecycle import EXIT_DELAY_SECONDS, SHUTTING_DOWN
 from ..listening import is_on_loopback
@@ -96,7 +96,7 @@ class _Proxy:
                     health.get("setup", {}).pop("logs", None)  # They name the model, and this route needs no key.
                     await JSONResponse(health, response.status)(scope, receive, send)
                 else:
-                    await pass_back(response, send)
+                    await pass_back(response, response_headers(response), send)
         except aiohttp.ClientError:
             await _refusal(503, SHUTTING_DOWN)(scope, receive, send)
 

@@ -1,7 +1,5 @@
 """The routes of the imitated APIs, made from their table of endpoints."""
 
-from functools import partial
-
 import fastapi
 from fastapi.responses import Response
 
@@ -10,25 +8,23 @@ from ...request.types import Json
 from ..apis.calls import ApiCall
 from ..apis.endpoints import ENDPOINTS, MODEL, dispatch
 from ..apis.events import Events
-from ..apis.openai.models import MODELS
 from .errors import refusal
 from .exchange import INTERVAL, Call, MakeExchange, documented_body, ignored_header
 
 
 def add_routes(app: fastapi.FastAPI, engine: Engine, exchange: MakeExchange) -> None:
-    async def answer(path: str, call: Call) -> Json | Events:
-        api_call = ApiCall(engine, path, call.body, call.size, INTERVAL, call.keep_alive)
+    async def answer(call: Call) -> Json | Events:
+        api_call = ApiCall(engine, call.path, call.body, call.size, INTERVAL, call.keep_alive)
         try:
             return await dispatch(api_call)
         finally:
             call.headers.update(ignored_header(api_call.ignored))
 
     async def respond(request: fastapi.Request) -> Response:
-        path = request.scope["route"].path
-        return exchange(partial(answer, path), ENDPOINTS[path].bad_request)
+        return exchange(answer, ENDPOINTS[request.scope["route"].path].bad_request)
 
     async def respond_for_model(model: str) -> Response:
-        return exchange(partial(answer, f"{MODELS}/{model}"), ENDPOINTS[MODEL].bad_request)
+        return exchange(answer, ENDPOINTS[MODEL].bad_request)
 
     for path, endpoint in ENDPOINTS.items():
         doc = endpoint.doc

@@ -16,6 +16,7 @@ from ..apis.calls import OPENAI_SAMPLING
 from ..gate import Gate
 from . import api_routes, generate
 from .access_log import HEALTH_ROUTES, AccessLog
+from .envelope import Readdress
 from .errors import refusal
 from .exchange import Admission, Exchange, json_response
 from .playground import routes as playground
@@ -34,6 +35,7 @@ def create_app(engine: Engine, on_loopback: bool = False) -> fastapi.FastAPI:
     app.state.stopping = app.state.probed = False
     app.add_middleware(Gate, engine.settings, on_loopback, app.state.keyless, refusal)
     app.add_middleware(AccessLog, settings=engine.settings)
+    app.add_middleware(Readdress)
     exchange = partial(Exchange, engine, Admission(engine.settings))
 
     @app.exception_handler(HTTPException)

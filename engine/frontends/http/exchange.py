@@ -22,6 +22,7 @@ from ..apis.errors import UnknownModel
 from ..apis.events import Events
 from ..apis.fields import printable_names
 from ..sse import server_sent_text
+from . import envelope
 from .errors import Full, error_shape, refusal
 
 # The least time between a stream's chunks, in seconds. Tokens that come faster share a chunk.
@@ -45,10 +46,11 @@ class Admission:
 
 @dataclass
 class Call:
-    """A request's JSON and its size in bytes. A route can set the response's status, and add to its headers."""
+    """A request's JSON, its size in bytes and its path. A route can set the response's status, and add headers."""
 
     body: Json
     size: int
+    path: str
     headers: dict[str, str] = field(default_factory=dict)
     status: int = 200
     keep_alive: float | None = None
@@ -101,13 +103,14 @@ class Exchange(Response):
                 task.cancel()
 
     async def _read(self, request: fastapi.Request) -> bytes:
-        data = bytearray()
+        data, is_envelope = bytearray(), envelope.HEADER in request.headers
         try:
             async with asyncio.timeout(IDLE_SECONDS):
                 async for part in request.stream():
                     data += part
                     self._admission.upload_bytes -= len(part)
-                    check_body_size(data, "body")
+                    if not is_envelope or len(data) > envelope.MAX_BYTES:
+                        check_body_size(data, "body")
                     if self._admission.upload_bytes < 0 and len(data) > _SMALL_BYTES:
                         raise Full
         except TimeoutError:
@@ -117,10 +120,13 @@ class Exchange(Response):
         return bytes(data)
 
     async def _reply(self, data: bytes, scope: Scope, receive: Receive, send: Send) -> None:
-        call = Call({}, len(data), keep_alive=KEEP_ALIVE_SECONDS)
+        call = Call({}, len(data), scope["path"], keep_alive=KEEP_ALIVE_SECONDS)
         try:
             if scope["method"] == "POST":
                 call.body = await self._parse(data)
+                if (enclosed := envelope.contents(call.body)) is not None:
+                    call.path = envelope.render_route(call.body, call.path)
+                    call.body, call.size = await self._parse(enclosed), len(enclosed)
             result, status = await self._produce(call), call.status
         except SpoutError as error:
             statuses = {UnknownModel: 404, RequestError: self._bad_request, EngineError: 503}

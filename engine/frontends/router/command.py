@@ -34,6 +34,8 @@ _DEFAULTS: Json = {
     "retry_backoff_multiplier": 2.0,
     # It counts an answer that breaks its schema as the replica's fault, so one caller could shut every replica off.
     "disable_circuit_breaker": True,
+    # By default it cuts an answer after 30 minutes, and starts it again. It takes no value that means "never".
+    "request_timeout_secs": 365 * 24 * 3600,
 }
 _MAX_PROXIES = 4
 
@@ -65,7 +67,8 @@ def route(settings: Settings, host: str, port: int, flags: list[str]) -> int:
         arguments.host, arguments.port = reserved.getsockname()
         url = url_of(listener)
         arguments.api_key, arguments.api_key_validation_urls = key, [url + proxy.KEY_CHECK]
-        os.environ["NO_PROXY"] = "*"  # A proxy of the network's would otherwise be sent the key and the prompts.
+        # A proxy of the network's would otherwise be sent the key and the prompts. The router's `*` is only for names.
+        os.environ["NO_PROXY"] = "*,0.0.0.0/0,::/0"
         with _proxies(listener, url_of(reserved), private_key, settings):
             signal.signal(signal.SIGINT, signal.SIG_DFL)  # Python's handler can't run while the router waits.
             log.info("Routing at %s, once the replicas are ready.", url)

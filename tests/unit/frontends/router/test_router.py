@@ -2,6 +2,8 @@
 
 import http.client
 import json
+import re
+import resource
 import signal
 from http.server import BaseHTTPRequestHandler
 from types import SimpleNamespace
@@ -11,9 +13,10 @@ import psutil
 import pytest
 
 from engine.frontends.remote.identity import read_identity
+from engine.request.limits import MAX_BODY_BYTES
 from tests.support.cluster import BEARER, KEY, SCRIPTED, free_port, replica, router
 from tests.support.loopback import on_loopback
-from tests.support.processes import Server, spout, wait_for
+from tests.support.processes import SPOUT, Server, spout, wait_for
 
 TURNS = {"messages": [{"role": "user", "content": "0"}], "max_tokens": 30}
 SLOWLY = {"messages": [{"role": "user", "content": "20"}], "stream": True}
@@ -21,6 +24,31 @@ BODIES = {
     **dict.fromkeys(("/v1/chat/completions", "/v1/messages", "/generate/", "/generate"), TURNS),
     **dict.fromkeys(("/v1/responses", "/v1/responses/input_tokens"), {"input": "0", "max_output_tokens": 30}),
 }
+CALLED = [
+    {"role": "user", "content": "Hi"},
+    {"role": "assistant", "tool_calls": [{"function": {"name": "look", "arguments": {"b": 1, "a": 2}}}]},
+    {"role": "tool", "name": "look", "content": "0"},
+]
+# vllm-router by itself changes or refuses each of these.
+ODD = [
+    ("/v1/chat/completions", TURNS),
+    ("/v1/chat/completions", TURNS | {"messages": CALLED}),
+    ("/v1/chat/completions", TURNS | {"messages": [{"role": "user", "content": {}}]}),
+    ("/v1/chat/completions", TURNS | {"logprobs": None, "stream": None, "seed": 1, "never_heard_of": 1}),
+    ("/v1/completions", {"prompt": "0", "max_tokens": 3, "json_schema": {}, "logit_bias": []}),
+    (
+        "/v1/messages",
+        TURNS
+        | {
+            "messages": [
+                {"role": role, "content": text}
+                for role, text in zip(("user", "assistant", "user"), ("\ud83d", "Yes?", "0"), strict=True)
+            ]
+        },
+    ),
+    ("/v1/messages", b"{not JSON"),
+    ("/generate/", b""),
+]
 
 
 class StandIn(BaseHTTPRequestHandler):
@@ -69,7 +97,7 @@ class TestWithAReplica:
             ("POST", f"/remove_worker?url={cluster.replica.url}"),
             ("POST", "/workers"),
             ("DELETE", "/workers/" + cluster.replica.url.replace("/", "%2F")),
-            *(("POST", f"/v1/models/{up}/{up}/workers") for up in ("..", "%2e%2e")),
+            *(("GET", f"/v1/models/{up}/{up}/workers") for up in ("..", "%2e%2e")),
             ("GET", "/get_server_info"),
         ]
         for method, path in calls:
@@ -89,10 +117,31 @@ class TestWithAReplica:
         refused = cluster.router.http.post("/replicate/v1/predictions", json={"input": {"prompt": "0"}})
         assert refused.status_code == 404 and "call a replica" in refused.json()["detail"]
 
-    def test_a_chat_is_answered_as_the_replica_would(self, cluster):
-        direct, routed = (server.http.post("/v1/chat/completions", json=TURNS) for server in vars(cluster).values())
-        assert routed.json()["choices"] == direct.json()["choices"] and "x-spout-ignored" not in routed.headers
-        assert "/render" not in cluster.replica.log and "/tokenize" not in cluster.replica.log
+    @pytest.mark.parametrize(("path", "body"), ODD)
+    def test_a_body_is_answered_as_the_replica_would(self, cluster, path, body):
+        def answer(server):
+            got = server.http.post(path, content=body if isinstance(body, bytes) else json.dumps(body))
+            text = re.sub(r'"(id|created|created_at|\w+_time|\w+_seconds)": [^,}]+', "", got.text)
+            return got.status_code, got.headers["content-type"], got.headers.get("x-spout-ignored"), text
+
+        assert answer(cluster.router) == answer(cluster.replica)
+
+    def test_a_body_can_be_as_large_as_at_the_replica(self, cluster):
+        body = json.dumps(TURNS).encode().ljust(MAX_BODY_BYTES)
+        assert [cluster.router.http.post("/generate/", content=one).status_code for one in (body, body + b" ")] == [
+            200,
+            413,
+        ]
+
+    def test_the_replica_logs_a_request_once_under_its_own_route(self, cluster):
+        answer = cluster.router.http.post(
+            "/v1/messages", json=TURNS | {"stream": True}, headers={"X-Request-Id": "mine"}
+        )
+        assert (
+            answer.headers["content-type"].startswith("text/event-stream") and answer.headers["x-request-id"] == "mine"
+        )
+        (line,) = wait_for(lambda: re.findall(".*mine.*", cluster.replica.log))
+        assert "/v1/messages" in line
 
     def test_an_answer_names_its_model(self, cluster):
         (card,) = cluster.router.http.get("/v1/models").json()["data"]
@@ -132,6 +181,28 @@ def test_a_request_that_a_replica_dropped_is_sent_again_on_every_route(stand_in)
         for path, body in BODIES.items():
             stand_in.failures = 1
             assert (front.http.post(path, json=body).status_code, stand_in.failures) == (200, 0), path
+        stand_in.failures = 1
+        assert (front.http.get("/v1/models").status_code, stand_in.failures) == (200, 0)
+
+
+def test_the_replicas_render_chats_but_not_images_or_other_calls(stand_in):
+    image = {"messages": [{"role": "user", "content": [{"type": "image", "source": {}}]}]}
+    with router([stand_in]) as front:
+        for path, body, renders in (("/v1/messages", TURNS, 1), ("/v1/messages", image, 0), ("/tokenize", TURNS, 0)):
+            stand_in.seen.clear()
+            front.http.post(path, json=body).raise_for_status()
+            assert stand_in.seen.count("/v1/chat/completions/render") == renders
+
+
+def test_it_sends_nothing_to_the_networks_proxy_and_lifts_the_limit_on_files(stand_in):
+    with on_loopback(StandIn) as proxy:
+        proxy.seen, proxy.failures = [], 0
+        variables = dict.fromkeys(("HTTP_PROXY", "http_proxy"), f"http://127.0.0.1:{proxy.server_port}")
+        with router([stand_in], variables=variables, command=["prlimit", "--nofile=256:", *SPOUT]) as front:
+            assert front.http.post("/generate/", json=TURNS).status_code == 200 and not proxy.seen
+            for process in (main := psutil.Process(front.process.pid), *main.children()):
+                soft, hard = process.rlimit(resource.RLIMIT_NOFILE)
+                assert soft == hard > 256
 
 
 def test_without_a_key_only_listed_pages_can_call_it(stand_in):
