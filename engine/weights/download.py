@@ -89,8 +89,11 @@ def _opened(settings: Settings, cache: Path) -> Iterator[tuple[list[str], Get]]:
         small = [name for name in reader.objects if is_small_file(name, settings.trust_remote_code)]
         if len(small) > _MAX_SMALL_FILES:
             raise SetupError(f"{prefix} has {len(small):,} JSON and other small files. Give the model its own prefix.")
-        relevant = [*small, *filter(may_be_weights, reader.objects)]
-        yield reader.names, partial(download_snapshot, reader, cache, relevant)
+
+        def is_relevant(name: str) -> bool:
+            return is_small_file(name, settings.trust_remote_code) or may_be_weights(name)
+
+        yield reader.names, partial(download_snapshot, reader, cache, is_relevant)
 
 
 def _listing(settings: Settings) -> tuple[str, list[str]]:

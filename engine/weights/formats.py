@@ -86,6 +86,11 @@ def weight_files(names: Collection[str], index_folder: Path, source: str, allow_
     shards = {_expect(name, str, index, "weight_map") for name in weight_map.values()}
     # Quantisers often leave behind the index of the original, which lists none of the files that are there.
     if not shards.isdisjoint(found):
+        # Saving or syncing over an older model leaves its files there, and nothing tells which one is the older.
+        if (single := index.name.removesuffix(".index.json")) in found and single not in shards:
+            raise SetupError(
+                f"{source} holds two models: {single}, and the shards in {index.name}. Remove the old one."
+            )
         return sorted(shards)
     # consolidated*.safetensors is a second copy of the same weights, in Mistral's own format.
     found = [name for name in found if not name.startswith("consolidated")] or found

@@ -5,6 +5,7 @@ import re
 import shlex
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from ..request.bucket_url import as_prefix, is_url, printable
@@ -46,7 +47,7 @@ def names_match(trained_on: str, names: list[str]) -> bool:
 
 def _same_name(one: str, other: str) -> bool:
     if (ours := as_prefix(one)) and (theirs := as_prefix(other)):  # Many runs end in /final or /checkpoint-500.
-        return (_words(ours.path) or ours) == (_words(theirs.path) or theirs)
+        return replace(ours, path="/".join(_words(ours.path))) == replace(theirs, path="/".join(_words(theirs.path)))
     return _model_words(one) == _model_words(other)
 
 

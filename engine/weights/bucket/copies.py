@@ -5,7 +5,7 @@ import logging
 import os
 import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -47,9 +47,9 @@ def other_endpoints(root: Path, prefix: Prefix) -> list[Path]:
     return [ref.parents[1] for ref in own.parent.glob("*/refs/main") if ref.parents[1] != own]
 
 
-def download_snapshot(reader: Reader, root: Path, relevant: list[str], names: list[str]) -> Path:
-    """Add these files to the snapshot, which is named after the versions of all the `relevant` ones."""
-    folder = repository(root, reader.prefix)
+def download_snapshot(reader: Reader, root: Path, is_relevant: Callable[[str], bool], names: list[str]) -> Path:
+    """Add these files to the snapshot, which is named after the versions of all the relevant ones."""
+    folder, relevant = repository(root, reader.prefix), list(filter(is_relevant, reader.objects))
     # Merges and conversions know a file by its blob's name, so no two prefixes may share one.
     blobs = {
         name: folder / "blobs" / _digest(folder.parts[-2:], name, reader.objects[name].version)
@@ -69,7 +69,7 @@ def download_snapshot(reader: Reader, root: Path, relevant: list[str], names: li
                 reader.close()  # It could begin another file.
                 _remove_leftovers(folder, keep=set(blobs.values()))
                 raise
-            reader.check_unchanged(list(blobs))
+            reader.check_unchanged(list(blobs), is_relevant)
         for name in names:
             _link(snapshot / name, blobs[name])
     return snapshot

@@ -49,10 +49,11 @@ class Reader:
         ]
         self._ask({"files": files}, _Progress(sum(self.objects[name].size for name in paths)).add)
 
-    def check_unchanged(self, names: list[str]) -> None:
-        """A bucket has no commits. Files that were listed halfway through an upload belong to two different models."""
+    def check_unchanged(self, names: list[str], is_relevant: Callable[[str], bool]) -> None:
+        """A bucket has no commits. A listing made halfway through an upload has part of a model, or parts of two."""
         now, _ = self._list()
-        if any(name not in now or now[name].version != self.objects[name].version for name in names):
+        has_new = any(map(is_relevant, now.keys() - self.objects.keys()))
+        if has_new or any(name not in now or now[name].version != self.objects[name].version for name in names):
             raise explain(self.prefix, "replaced")
 
     def _list(self) -> tuple[dict[str, Object], list[str]]:

@@ -85,6 +85,20 @@ def test_an_object_that_is_replaced_meanwhile_stops_the_download(store, settings
     assert not list(settings.hub_cache.rglob("refs"))
 
 
+def test_a_file_that_is_uploaded_meanwhile_stops_the_download_if_the_model_needs_it(store, settings):
+    with pytest.raises(SetupError, match="changed while it was being downloaded"):
+        prepare(settings, while_downloading=lambda _: store.put({"chat_template.jinja": b"{{ messages }}"}, "run"))
+    store.put({SHARDS[0]: weights(value=2)}, "run")
+    folder = prepare(settings, while_downloading=lambda _: store.put({"notes.md": b"Done."}, "run")).folder
+    assert (folder / "chat_template.jinja").exists()
+
+
+def test_one_file_synced_over_an_older_models_shards_is_refused(store, settings):
+    store.put({"model.safetensors": weights(value=2)}, "run")
+    with pytest.raises(SetupError, match="holds two models: model.safetensors, and the shards in"):
+        prepare(settings)
+
+
 def test_only_fetch_notices_an_overwritten_prefix_and_it_takes_only_what_changed(store, settings, monkeypatch):
     old = prepare(settings).folder
     new = model_files() | {SHARDS[0]: weights(value=2)}

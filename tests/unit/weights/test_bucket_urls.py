@@ -76,7 +76,8 @@ def test_a_report_names_the_service_and_neither_the_prefix_nor_the_keys(store):
     ("trained_on", "served", "same"),
     [
         ("meta-llama/Llama-3.1-8B", "s3://models/mirror/llama-3.1-8b/", True),
-        ("s3://models/llama", "gs://copies/llama-awq/", True),
+        ("s3://models/llama", "s3://models/llama-awq/", True),
+        ("s3://team-a/final", "s3://team-b/final", False),
         ("s3://models/one/final", "s3://models/two/final", False),
         ("s3://models/run@1", "s3://models/run@2", False),
         ("s3://one", "s3://two", False),
