@@ -8,14 +8,16 @@ import tempfile
 from contextlib import ExitStack
 
 import pytest
+import torch
 from safetensors.torch import load_file, save_file
 
 from engine.settings import installed_device
-from tests.support import models
+from tests.support import checkpoints, models
 from tests.support.cluster import ONE_CORE, nodes, with_ray
 from tests.support.models import CHAT, CONTINUE, HEAL, MIX, assert_greedy
 from tests.support.processes import SPOUT, Server, environment, run
 from tests.support.recipes import recipe
+from tests.weights.agreement import TOLERANCE
 
 pytestmark = [
     pytest.mark.cluster,
@@ -86,19 +88,34 @@ def test_vllms_own_mode_gives_the_text_of_one_worker_and_ends_as_a_whole(ending)
         other.assert_gone()
 
 
-def test_a_node_with_other_weights_stops_the_start(tmp_path):
+def test_a_node_with_other_weights_or_another_gpus_sizes_stops_the_start(tmp_path):
     variables, (head_words, other_words) = recipe("scaling.md", HEADING)
     folder = shutil.copytree(models.small_folder(), tmp_path / "retrained")
     weights = load_file(folder / "model.safetensors")
     save_file(weights | {"model.norm.weight": weights["model.norm.weight"] * 2}, folder / "model.safetensors")
+    smaller = json.dumps(json.loads(variables["SPOUT_ENGINE_ARGS"]) | {"max_num_batched_tokens": 512})
     with (
         nodes() as (first, second),
-        launch(second, other_words, variables, model=folder) as other,
+        launch(second, other_words, variables | {"SPOUT_ENGINE_ARGS": smaller}, model=folder) as other,
         launch(first, head_words, variables) as head,
     ):
         assert head.process.wait(300) == 1
-        assert "Node 1 differs from the first in its weights." in head.log
+        assert "Node 1 differs from the first in its max_num_batched_tokens, weights." in head.log
         other.process.wait(60)
+
+
+def test_an_act_order_checkpoint_runs_on_both_nodes(tmp_path):
+    variables, (head_words, other_words) = recipe("scaling.md", HEADING)
+    reference = checkpoints.write_gptq(folder := tmp_path / "gptq", checkpoints.load_tiny(), act_order=True)
+    request = CHAT | {"max_new_tokens": 1, "logprobs": 0}
+    with (
+        nodes() as (first, second),
+        launch(second, other_words, variables, model=folder),
+        launch(first, head_words, variables, "Ready at", model=folder),
+    ):
+        (answer,) = json.loads(run(*first, sys.executable, "-c", ASK, json.dumps([request])))
+    expected = reference(torch.tensor([models.prompt_ids(CHAT)])).logits[0, -1].log_softmax(-1).max().item()
+    assert answer["logprobs"][0]["logprob"] == pytest.approx(expected, abs=TOLERANCE)
 
 
 def test_ray_gives_the_text_of_one_worker(tmp_path):

@@ -7,6 +7,7 @@ import threading
 import time
 from concurrent.futures import Future
 from contextlib import closing, suppress
+from importlib import import_module
 from typing import Any
 
 from ...request.errors import EngineError, SetupError, SpoutError
@@ -40,6 +41,7 @@ def follow_head(settings: Settings) -> None:
         reuse_compiled(settings.hub_cache)
         prepared = prepare(settings, device)
         import_vllm(device)
+        import_module(".patches.act_order", __package__)  # It has to be registered before vLLM is configured.
         arguments = engine_arguments(settings, prepared, find_hardware(device), metrics=False)
         tell_workers(settings, prepared, arguments)
         try:

@@ -14,6 +14,7 @@ from typing import Any
 import psutil
 
 from ...request.errors import SetupError
+from ...request.hosts import is_loopback
 from ...request.types import Json
 from ...settings import Settings
 from ...weights.fetch import Prepared
@@ -25,7 +26,7 @@ _BEAT_SECONDS, _SILENCE = 1, timedelta(minutes=2)
 _DEPLOYMENT = "NODE_DEPLOYMENT_OF_SPOUT"
 # If these differed between nodes, the workers would hang or give wrong text.
 _SHARED = (
-    *("dtype", "quantization", "max_model_len", "max_num_seqs", "hf_overrides", "max_lora_rank", "max_loras"),
+    *("quantization", "max_model_len", "max_num_seqs", "hf_overrides", "max_lora_rank", "max_loras"),
     *("tensor_parallel_size", "pipeline_parallel_size", "kv_cache_dtype", "block_size"),
 )
 
@@ -50,6 +51,11 @@ def network_variables(arguments: Json) -> dict[str, str]:
             own = probe.getsockname()[0]
     except (OSError, TypeError, UnicodeError) as error:
         raise SetupError(f"SPOUT_ENGINE_ARGS: there is no route to master_addr, {host}: {error}") from None
+    # Debian and Ubuntu give a machine's own name a loopback address, which no other node could reach.
+    if is_loopback(own) and not is_loopback(host) and "VLLM_HOST_IP" not in os.environ:
+        raise SetupError(
+            f"SPOUT_ENGINE_ARGS: master_addr, {host}, leads to loopback here. Give the first node's IP address."
+        )
     interfaces = (name for name, entries in psutil.net_if_addrs().items() if own in (one.address for one in entries))
     return {"VLLM_HOST_IP": own, "GLOO_SOCKET_IFNAME": next(interfaces, "lo")}
 
@@ -62,7 +68,14 @@ def tell_workers(settings: Settings, prepared: Prepared, arguments: Json) -> Non
 
 def deployment_of(worker: Any) -> Json | None:
     """None on a node that `vllm serve --headless` runs."""
-    return json.loads(os.environ.get(_DEPLOYMENT, "null"))
+    if _DEPLOYMENT not in os.environ:
+        return None
+    config = worker.vllm_config  # Unless they are set, vLLM chooses these two by each node's kind of GPU.
+    chosen = {
+        "dtype": str(config.model_config.dtype),
+        "max_num_batched_tokens": config.scheduler_config.max_num_batched_tokens,
+    }
+    return chosen | dict(json.loads(os.environ[_DEPLOYMENT]))
 
 
 def check_agreement(deployments: list[Json | None], nodes: int) -> None:
@@ -72,7 +85,7 @@ def check_agreement(deployments: list[Json | None], nodes: int) -> None:
         if other and (names := [name for name in head | other if head.get(name) != other.get(name)]):
             raise SetupError(
                 f"Node {rank * nodes // len(deployments)} differs from the first in its {', '.join(names)}. "
-                "Give every node the same model and settings."
+                "Give every node the same model and settings. With different GPUs, set these in SPOUT_ENGINE_ARGS."
             )
 
 

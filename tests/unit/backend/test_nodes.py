@@ -1,5 +1,7 @@
 """What Spout derives for several nodes. tests/cluster runs them."""
 
+import socket
+
 import pytest
 
 from engine import Engine, Settings, SetupError
@@ -24,6 +26,15 @@ def test_each_node_is_a_stage_unless_the_sizes_are_given(given, sizes):
 def test_a_node_talks_on_the_interface_that_leads_to_the_first():
     variables = environment(Settings(engine_args=NODES), "gpu")
     assert (variables["VLLM_HOST_IP"], variables["GLOO_SOCKET_IFNAME"]) == ("127.0.0.1", "lo")
+
+
+def test_a_machines_own_name_that_leads_to_loopback_is_refused(monkeypatch):
+    monkeypatch.delenv("VLLM_HOST_IP", raising=False)
+    monkeypatch.setattr(
+        "socket.getaddrinfo", lambda _, port, type: [(socket.AF_INET, type, 0, "", ("127.0.1.1", port))]
+    )
+    with pytest.raises(SetupError, match="gpu-1, leads to loopback here"):
+        environment(Settings(engine_args=NODES | {"master_addr": "gpu-1"}), "gpu")
 
 
 def test_nodes_must_agree_unless_one_is_vllms_own():
