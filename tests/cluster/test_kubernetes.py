@@ -124,7 +124,7 @@ def test_its_pods_are_admitted_at_the_restricted_level(cluster, objects, compone
 class StandIn(BaseHTTPRequestHandler):
     def do_GET(self):
         self.rfile.read(int(self.headers.get("Content-Length", 0)))
-        body = json.dumps({"path": self.path, "key": self.headers["Authorization"]}).encode()
+        body = json.dumps({"route": self.headers["x-spout-route"], "key": self.headers["x-api-key"]}).encode()
         self.send_response(200)
         self.send_header("Content-Length", str(len(body)))
         self.end_headers()
@@ -163,6 +163,6 @@ def test_the_router_follows_the_replicas_with_its_own_account(cluster, objects):
             cluster.kubectl("patch", "pod/found", "--subresource=status", "-p", json.dumps({"status": status}))
             router.wait_for(is_ready)
             answer = router.http.post("/v1/completions", json={"model": SMALL, "prompt": "Hi"})
-            assert answer.json() == {"path": "/v1/completions", "key": f"Bearer {KEY}"}
+            assert answer.json() == {"route": "POST /v1/completions", "key": KEY}
             cluster.kubectl("delete", "pod/found")
             router.wait_for(lambda: not is_ready(), 10)

@@ -93,7 +93,7 @@ def test_a_node_with_other_weights_or_another_gpus_sizes_stops_the_start(tmp_pat
     folder = shutil.copytree(models.small_folder(), tmp_path / "retrained")
     weights = load_file(folder / "model.safetensors")
     save_file(weights | {"model.norm.weight": weights["model.norm.weight"] * 2}, folder / "model.safetensors")
-    smaller = json.dumps(json.loads(variables["SPOUT_ENGINE_ARGS"]) | {"max_num_batched_tokens": 512})
+    smaller = json.dumps(json.loads(variables["SPOUT_ENGINE_ARGS"]) | {"max_num_batched_tokens": 384})
     with (
         nodes() as (first, second),
         launch(second, other_words, variables | {"SPOUT_ENGINE_ARGS": smaller}, model=folder) as other,

@@ -85,7 +85,7 @@ def check_agreement(deployments: list[Json | None], nodes: int) -> None:
         if other and (names := [name for name in head | other if head.get(name) != other.get(name)]):
             raise SetupError(
                 f"Node {rank * nodes // len(deployments)} differs from the first in its {', '.join(names)}. "
-                "Give every node the same model and settings. With different GPUs, set these in SPOUT_ENGINE_ARGS."
+                "Give every node the same model and settings."
             )
 
 
