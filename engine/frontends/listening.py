@@ -12,6 +12,7 @@ log = logging.getLogger("spout")
 
 # Load balancers reuse an idle connection for up to 60 s. A request is lost if the server closes it at that moment.
 IDLE_SECONDS = 75
+_ACCEPTS_A_TURN = 16
 
 
 def bind(host: str, port: int, warning: str | None) -> socket.socket:
@@ -30,6 +31,17 @@ def bind(host: str, port: int, warning: str | None) -> socket.socket:
     if warning and not is_on_loopback(listener):
         log.warning("Warning: anyone who can reach %s:%d can use the model. %s", host, port, warning)
     return listener
+
+
+def with_copies(listener: socket.socket) -> list[socket.socket]:
+    """The sockets to serve. In each turn of its loop, libuv accepts only one connection from each.
+
+    With hundreds of streams a turn takes 20 ms or more, so on one socket a burst of callers would wait for seconds.
+    """
+    copies = [listener.dup() for _ in range(_ACCEPTS_A_TURN - 1)]
+    for copy in copies:
+        os.register_at_fork(after_in_child=copy.close)
+    return [listener, *copies]
 
 
 def is_on_loopback(listener: socket.socket) -> bool:

@@ -24,7 +24,7 @@ from ...settings import Settings
 from ..forwarding import open_session, pass_back, read_body, request_headers, response_headers, until_the_caller_leaves
 from ..gate import Gate
 from ..lifecycle import EXIT_DELAY_SECONDS, SHUTTING_DOWN
-from ..listening import is_on_loopback
+from ..listening import is_on_loopback, with_copies
 from .private_port import PrivatePort
 from .webhook_relay import WebhookRelay
 
@@ -122,7 +122,7 @@ def proxying(
             proxy = _Proxy(session, URL(f"http://{cog.host}:{cog.port}"), webhooks, bool(settings.api_key), stopping)
             keyless = [lambda scope: scope["path"] == _HEALTH]
             config.app = Gate(proxy, settings, is_on_loopback(listener), keyless, _refusal)
-            await server.serve([listener])
+            await server.serve(with_copies(listener))
 
     thread = threading.Thread(target=lambda: uvloop.run(serve()), daemon=True)
     thread.start()

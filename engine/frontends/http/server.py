@@ -12,7 +12,7 @@ from ...core import MakeEngine
 from ...request.errors import EngineError
 from ...settings import Settings
 from ..lifecycle import EXIT_DELAY_SECONDS, SHUTTING_DOWN, stop_requested
-from ..listening import IDLE_SECONDS, bind, is_on_loopback, url_of
+from ..listening import IDLE_SECONDS, bind, is_on_loopback, url_of, with_copies
 from .starting import answering_probes
 
 log = logging.getLogger("spout")
@@ -39,7 +39,7 @@ def serve(make_engine: MakeEngine, settings: Settings, host: str, port: int) -> 
         config = uvicorn.Config(app, log_level=level, lifespan="off", ws="none", timeout_keep_alive=IDLE_SECONDS)
         server = uvicorn.Server(config)
         stopping = stop_requested()
-        serving = engine.submit(server.serve([listener]))
+        serving = engine.submit(server.serve(with_copies(listener)))
         for ending in (serving, engine.failure):
             ending.add_done_callback(lambda _: stopping.set())
         log.info("Ready at %s", url_of(listener))

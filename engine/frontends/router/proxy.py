@@ -24,7 +24,7 @@ from ..gate import Gate
 from ..http import envelope
 from ..http.access_log import HEALTH_ROUTES
 from ..http.errors import refusal
-from ..listening import IDLE_SECONDS, is_on_loopback
+from ..listening import IDLE_SECONDS, is_on_loopback, with_copies
 
 KEY_CHECK = "/key-check"
 """vllm-router can't compare a key with its own. It asks at a URL, and remembers the answer."""
@@ -110,4 +110,4 @@ async def serve(listener: socket.socket, router: str, private_key: str, settings
     async with open_session() as session:
         keyless = [lambda scope: scope["path"] in HEALTH_ROUTES]
         gate = Gate(_Proxy(session, router, keys), settings, is_on_loopback(listener), keyless, refusal)
-        await uvicorn.Server(config).serve([listener])
+        await uvicorn.Server(config).serve(with_copies(listener))

@@ -1,15 +1,18 @@
 """What a load balancer sees as `spout serve` starts and stops, on scripted tokens."""
 
+import asyncio
 import signal
 import socket
 import subprocess
 import sys
+from contextlib import ExitStack
 
 import httpx
 import pytest
+import uvloop
 
 from engine.frontends.http.starting import answering_probes
-from engine.frontends.listening import bind, url_of
+from engine.frontends.listening import bind, url_of, with_copies
 from tests.support.cluster import SCRIPTED, replica
 
 
@@ -23,6 +26,25 @@ def test_a_server_that_is_loading_says_so_in_each_apis_shape_and_then_hands_its_
             assert "still loading" in http.post("/generate/").json()["error"]["message"]
         with pytest.raises(httpx.ReadTimeout):
             http.get("/ping", timeout=0.1)
+
+
+def test_a_burst_of_callers_is_accepted_in_few_turns_of_the_loop():
+    async def turns(stack):
+        listener, accepted, count = bind("127.0.0.1", 0, None), [], 0
+        protocol = type(
+            "Closing", (asyncio.Protocol,), {"connection_made": lambda _, one: accepted.append(one.close())}
+        )
+        for one in with_copies(listener):
+            stack.callback((await asyncio.get_running_loop().create_server(protocol, sock=one)).close)
+        for _ in range(64):
+            stack.enter_context(socket.create_connection(listener.getsockname()))
+        while len(accepted) < 64:
+            count += 1
+            await asyncio.sleep(0)
+        stack.close()
+        return count
+
+    assert uvloop.run(turns(ExitStack())) < 16
 
 
 def test_a_forked_core_does_not_keep_the_port_open():
