@@ -5,7 +5,6 @@ import re
 import shlex
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
 
 from ..request.bucket_url import as_prefix, is_url, printable
@@ -47,7 +46,8 @@ def names_match(trained_on: str, names: list[str]) -> bool:
 
 def _same_name(one: str, other: str) -> bool:
     if (ours := as_prefix(one)) and (theirs := as_prefix(other)):  # Many runs end in /final or /checkpoint-500.
-        return replace(ours, path="/".join(_words(ours.path))) == replace(theirs, path="/".join(_words(theirs.path)))
+        same_bucket = (ours.scheme, ours.bucket) == (theirs.scheme, theirs.bucket)
+        return same_bucket and (_words(ours.path) or ours) == (_words(theirs.path) or theirs)
     return _model_words(one) == _model_words(other)
 
 

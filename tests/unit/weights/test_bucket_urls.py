@@ -80,6 +80,7 @@ def test_a_report_names_the_service_and_neither_the_prefix_nor_the_keys(store):
         ("s3://team-a/final", "s3://team-b/final", False),
         ("s3://models/one/final", "s3://models/two/final", False),
         ("s3://models/run@1", "s3://models/run@2", False),
+        ("s3://models/hf", "s3://models/awq", False),
         ("s3://one", "s3://two", False),
     ],
 )
