@@ -1,7 +1,7 @@
 """What the proxies of `spout cog` and `spout router` share: passing a request on, and its answer back."""
 
 import asyncio
-from collections.abc import Coroutine, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 import aiohttp
@@ -41,17 +41,6 @@ async def read_body(scope: Scope, receive: Receive) -> bytes:
 def request_headers(scope: Scope, without: Iterable[bytes] = ()) -> list[tuple[str, str]]:
     dropped = (*_OWN_REQUEST_HEADERS, *without)
     return [(name.decode(), value.decode("latin-1")) for name, value in scope["headers"] if name not in dropped]
-
-
-async def until_the_caller_leaves(forwarding: Coroutine[None, None, None], receive: Receive) -> None:
-    """Once the body is read, `receive` returns only when the caller has gone. Closing our connection ends its work."""
-    tasks = [asyncio.create_task(forwarding), asyncio.ensure_future(receive())]
-    try:
-        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-        done.pop().result()
-    finally:
-        for task in tasks:
-            task.cancel()
 
 
 def response_headers(response: aiohttp.ClientResponse) -> list[tuple[bytes, bytes]]:

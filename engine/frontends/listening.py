@@ -1,9 +1,11 @@
-"""What the servers share: taking a port, and warning when it is open to the network."""
+"""What the servers share: taking a port, accepting callers on it, and noticing that one has left."""
 
+import asyncio
 import logging
 import os
 import resource
 import socket
+from collections.abc import Awaitable, Callable, Coroutine
 
 from ..request.errors import SetupError
 from ..request.hosts import is_loopback
@@ -42,6 +44,17 @@ def with_copies(listener: socket.socket) -> list[socket.socket]:
     for copy in copies:
         os.register_at_fork(after_in_child=copy.close)
     return [listener, *copies]
+
+
+async def until_the_caller_leaves(work: Coroutine[None, None, None], receive: Callable[[], Awaitable[object]]) -> None:
+    """Cancel `work` if the caller disconnects. Once the body is read, ASGI's `receive` returns only then."""
+    tasks = [asyncio.create_task(work), asyncio.ensure_future(receive())]
+    try:
+        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        done.pop().result()
+    finally:
+        for task in tasks:
+            task.cancel()
 
 
 def is_on_loopback(listener: socket.socket) -> bool:

@@ -21,10 +21,10 @@ from yarl import URL
 from ...request.errors import RequestError
 from ...request.limits import parse_json
 from ...settings import Settings
-from ..forwarding import open_session, pass_back, read_body, request_headers, response_headers, until_the_caller_leaves
+from ..forwarding import open_session, pass_back, read_body, request_headers, response_headers
 from ..gate import Gate
 from ..lifecycle import EXIT_DELAY_SECONDS, SHUTTING_DOWN
-from ..listening import is_on_loopback, with_copies
+from ..listening import is_on_loopback, until_the_caller_leaves, with_copies
 from .private_port import PrivatePort
 from .webhook_relay import WebhookRelay
 

@@ -23,7 +23,7 @@ def add_routes(app: fastapi.FastAPI, engine: Engine, exchange: MakeExchange) -> 
     async def respond(request: fastapi.Request) -> Response:
         return exchange(answer, ENDPOINTS[request.scope["route"].path].bad_request)
 
-    async def respond_for_model(model: str) -> Response:
+    async def respond_for_model(model: str) -> Response:  # FastAPI documents the path by this parameter.
         return exchange(answer, ENDPOINTS[MODEL].bad_request)
 
     for path, endpoint in ENDPOINTS.items():

@@ -32,7 +32,7 @@ def enclose(method: str, path: str, body: bytes) -> tuple[tuple[str, str], bytes
     fields: Json = {"messages": [], "stream": True, _BODY: base64.b64encode(body).decode()}
     if f"{path}/render" in RENDER_ROUTES and not _IMAGE.search(body):
         fields[_RENDER] = f"{path}/render"
-    else:  # The router then has no replica render the prompt. Each of them would fetch and decode the images.
+    else:  # With this field the router skips /render, for which every replica would fetch and decode the images.
         fields["multi_modal_data"] = {}
     return (HEADER, f"{method} {quote(path)}"), json.dumps(fields).encode()
 

@@ -21,6 +21,7 @@ from ...settings import Settings
 from ..apis.errors import UnknownModel
 from ..apis.events import Events
 from ..apis.fields import printable_names
+from ..listening import until_the_caller_leaves
 from ..sse import server_sent_text
 from . import envelope
 from .errors import Full, error_shape, refusal
@@ -90,17 +91,12 @@ class Exchange(Response):
             await full(scope, receive, send)
             return
         self._admission.free_slots -= slots
-        # With the body read, `receive` returns only when the caller has gone.
-        tasks = [asyncio.create_task(self._reply(data, scope, receive, send)), asyncio.ensure_future(receive())]
         try:
-            done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-            done.pop().result()
+            await until_the_caller_leaves(self._reply(data, scope, receive, send), receive)
         except TimeoutError:
             return
         finally:
             self._admission.free_slots += slots
-            for task in tasks:
-                task.cancel()
 
     async def _read(self, request: fastapi.Request) -> bytes:
         data, is_envelope = bytearray(), envelope.HEADER in request.headers
@@ -127,6 +123,8 @@ class Exchange(Response):
                 if (enclosed := envelope.contents(call.body)) is not None:
                     call.path = envelope.render_route(call.body, call.path)
                     call.body, call.size = await self._parse(enclosed), len(enclosed)
+                else:  # `_read` allowed more for the header, which any caller can send.
+                    check_body_size(data, "body")
             result, status = await self._produce(call), call.status
         except SpoutError as error:
             statuses = {UnknownModel: 404, RequestError: self._bad_request, EngineError: 503}

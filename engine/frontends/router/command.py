@@ -67,7 +67,7 @@ def route(settings: Settings, host: str, port: int, flags: list[str]) -> int:
         arguments.host, arguments.port = reserved.getsockname()
         url = url_of(listener)
         arguments.api_key, arguments.api_key_validation_urls = key, [url + proxy.KEY_CHECK]
-        # A proxy of the network's would otherwise be sent the key and the prompts. The router's `*` is only for names.
+        # Keeps the key and the prompts from going to HTTP_PROXY. For the router, `*` covers names but not addresses.
         os.environ["NO_PROXY"] = "*,0.0.0.0/0,::/0"
         with _proxies(listener, url_of(reserved), private_key, settings):
             signal.signal(signal.SIGINT, signal.SIG_DFL)  # Python's handler can't run while the router waits.

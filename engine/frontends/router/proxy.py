@@ -19,18 +19,18 @@ from starlette.types import Receive, Scope, Send
 from ...request.errors import RequestError
 from ...settings import Settings
 from ..apis.endpoints import CHAT
-from ..forwarding import open_session, pass_back, read_body, request_headers, response_headers, until_the_caller_leaves
+from ..forwarding import open_session, pass_back, read_body, request_headers, response_headers
 from ..gate import Gate
 from ..http import envelope
 from ..http.access_log import HEALTH_ROUTES
 from ..http.errors import refusal
-from ..listening import IDLE_SECONDS, is_on_loopback, with_copies
+from ..listening import IDLE_SECONDS, is_on_loopback, until_the_caller_leaves, with_copies
 
 KEY_CHECK = "/key-check"
 """vllm-router can't compare a key with its own. It asks at a URL, and remembers the answer."""
 
 _READINESS = "/readiness"
-# A page's origin has been checked here, and a replica would take even the router's own for a stranger's.
+# `Gate` has checked the Origin. A replica would compare it with its own host, and refuse it.
 # With `accept`, a replica would send a browser on to its playground.
 _DROPPED = (b"origin", b"accept", b"content-type", envelope.HEADER.encode())
 _NOT_READY = "No replica is ready, or the router is stopping. Try again shortly."
@@ -77,14 +77,14 @@ class _Proxy:
             method, path, headers = "POST", CHAT, [*headers, address, ("Content-Type", "application/json")]
         with suppress(aiohttp.ClientError):  # The router listens only once its replicas are up.
             async with self.session.request(method, self.router + path, data=body, headers=headers) as response:
-                if response.content_type != "text/plain":  # That is the router giving up, in words with addresses.
+                if response.content_type != "text/plain":  # The router's own errors are, and show replicas' URLs.
                     await pass_back(response, _replicas_headers(response), send)
                     return
         await refusal(503, _NOT_READY, {"Retry-After": "5"}, scope["path"])(scope, receive, send)
 
 
 def _replicas_headers(response: aiohttp.ClientResponse) -> list[tuple[bytes, bytes]]:
-    """The router lets any page read an answer, and calls each one a stream. One that has a length is JSON."""
+    """The router adds CORS headers for any origin, and types every answer as a stream. One with a length is JSON."""
     headers = {name: value for name, value in response_headers(response) if not name.startswith(b"access-control-")}
     if response.content_length is not None:
         headers[b"content-type"] = b"application/json"

@@ -133,6 +133,11 @@ class TestWithAReplica:
             413,
         ]
 
+    def test_the_envelopes_header_alone_does_not_raise_that_limit(self, cluster):
+        body, headers = json.dumps(TURNS).encode().ljust(MAX_BODY_BYTES + 1), {"X-Spout-Route": "POST /generate/"}
+        refused = cluster.replica.http.post("/v1/chat/completions", content=body, headers=headers)
+        assert "past the limit of 48 MiB" in refused.json()["error"]["message"]
+
     def test_the_replica_logs_a_request_once_under_its_own_route(self, cluster):
         answer = cluster.router.http.post(
             "/v1/messages", json=TURNS | {"stream": True}, headers={"X-Request-Id": "mine"}
